@@ -1,0 +1,1 @@
+"""Building blocks of the CPU kernels: compilation, vector maths and threads."""

@@ -1,0 +1,221 @@
+"""Explicit SIMD for Numba kernels: vectors of float64, and formulas over their lanes.
+
+LLVM's loop vectoriser will not keep a tile of sums in registers, and gives up on a loop
+without saying so. With these vectors a kernel states what it wants.
+"""
+
+import inspect
+import operator
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
+
+import numba
+from llvmlite import binding, ir
+from numba.core import cgutils, types
+from numba.extending import intrinsic, models, overload, register_model
+
+from bayesops._cpu.lanes import DOUBLE, INDEX, INTEGER, Lanes, declare, splat
+
+_FEATURES = numba.config.CPU_FEATURES
+if _FEATURES is None:
+    _FEATURES = binding.get_host_cpu_features().flatten()
+
+REGISTER = 8 if "+avx512f" in _FEATURES else 4  # lanes in one register
+WIDE = 4 * REGISTER  # enough independent lanes to hide the latency of a polynomial
+
+
+class Vector(types.Type):
+    def __init__(self, width: int) -> None:
+        self.width = width
+        super().__init__(f"float64x{width}")
+
+
+@register_model(Vector)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, vector: Vector) -> None:
+        super().__init__(manager, vector, ir.VectorType(DOUBLE, vector.width))
+
+
+def lanewise(formula: Callable[..., Any] | None = None, *, outputs: int = 1) -> Any:
+    """Make a branch-free formula callable from kernels, on numbers and vectors alike.
+
+    The formula runs once, at compile time, on `Lanes`, and its instructions land inline.
+    It computes in float64. Formulas may call each other.
+    """
+    if formula is None:
+        return lambda formula: lanewise(formula, outputs=outputs)
+
+    @intrinsic
+    def inline(typing_context: Any, arguments: Any) -> Any:
+        lane = next((kind for kind in arguments if isinstance(kind, Vector)), types.float64)
+        returns = lane if outputs == 1 else types.UniTuple(lane, outputs)
+
+        def codegen(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            traced = []
+            for kind, value in zip(
+                arguments, cgutils.unpack_tuple(builder, values[0]), strict=True
+            ):
+                if not isinstance(kind, Vector):
+                    value = context.cast(builder, value, kind, types.float64)
+                    value = splat(builder, value, getattr(lane, "width", None))
+                traced.append(Lanes(builder, value))
+            result = formula(*traced)
+            if outputs == 1:
+                return result.value
+            return context.make_tuple(builder, returns, [part.value for part in result])
+
+        return returns(arguments), codegen
+
+    @wraps(formula)
+    def traced_call(*arguments: Any) -> Any:
+        return formula(*arguments)
+
+    traced_call.__signature__ = inspect.signature(lambda *arguments: None)  # type: ignore[attr-defined]
+
+    def implementation(*arguments):  # type: ignore[no-untyped-def]  # noqa: ANN002, ANN202
+        return inline(arguments)
+
+    overload(traced_call, strict=False, jit_options={"forceinline": True, "_nrt": False})(
+        lambda *arguments: implementation
+    )
+    return traced_call
+
+
+def _register_operator(*operators: Callable[..., Any]) -> None:
+    apply = lanewise(lambda left, right: operators[0](left, right))
+
+    def choose(left: Any, right: Any) -> Any:
+        if isinstance(left, Vector) or isinstance(right, Vector):
+            return lambda left, right: apply(left, right)
+        return None
+
+    for symbol in operators:
+        overload(symbol, strict=False, jit_options={"forceinline": True, "_nrt": False})(choose)
+
+
+_register_operator(operator.add, operator.iadd)
+_register_operator(operator.sub, operator.isub)
+_register_operator(operator.mul, operator.imul)
+_register_operator(operator.truediv, operator.itruediv)
+
+
+@lanewise
+def fma(a: Lanes, b: Lanes, c: Lanes) -> Lanes:
+    """a * b + c."""
+    return a.fma(b, c)
+
+
+@intrinsic(prefer_literal=True)
+def full(typing_context: Any, value: Any, width: Any) -> Any:
+    """A vector with `value` in every lane."""
+    if not isinstance(width, types.IntegerLiteral):
+        return None
+
+    def codegen(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        number = context.cast(builder, values[0], value, types.float64)
+        return splat(builder, number, width.literal_value)
+
+    return Vector(width.literal_value)(value, width), codegen
+
+
+@intrinsic
+def total(typing_context: Any, vector: Any) -> Any:
+    """The sum of the lanes, by halving."""
+
+    def codegen(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        value, width = values[0], vector.width
+        while width > 1:
+            width //= 2
+            low, high = (
+                builder.shuffle_vector(
+                    value, value, ir.VectorType(INDEX, width)(list(range(start, start + width)))
+                )
+                for start in (0, width)
+            )
+            value = builder.fadd(low, high)
+        return builder.extract_element(value, INDEX(0))
+
+    return types.float64(vector), codegen
+
+
+class _Span:
+    """The lanes that start at `array[index]`, cut off where the last axis ends."""
+
+    def __init__(self, context: Any, builder: Any, signature: Any, values: Any, width: int) -> None:
+        array_type, index_type = signature.args[:2]
+        array = context.make_array(array_type)(context, builder, values[0])
+        if isinstance(index_type, types.BaseTuple):
+            parts = zip(cgutils.unpack_tuple(builder, values[1]), index_type, strict=True)
+        else:
+            parts = zip([values[1]], [index_type], strict=True)
+        index = [context.cast(builder, value, kind, types.intp) for value, kind in parts]
+        self.builder, self.width = builder, width
+        self.kind = ir.VectorType(context.get_data_type(array_type.dtype), width)
+        self.align = array_type.dtype.bitwidth // 8
+        item = cgutils.get_item_pointer(
+            context, builder, array_type, array, index, boundscheck=context.enable_boundscheck
+        )
+        self.pointer = builder.bitcast(item, self.kind.as_pointer())
+        self.remaining = builder.sub(cgutils.unpack_tuple(builder, array.shape)[-1], index[-1])
+        self.whole = builder.icmp_signed(">=", self.remaining, INTEGER(width))
+
+    def masked(self, operation: str, returns: Any, before: list[Any], after: list[Any]) -> Any:
+        positions = ir.VectorType(INTEGER, self.width)(list(range(self.width)))
+        mask = self.builder.icmp_signed(
+            "<", positions, splat(self.builder, self.remaining, self.width)
+        )
+        arguments = [*before, self.pointer, INDEX(self.align), mask, *after]
+        name = f"llvm.masked.{operation}"
+        return self.builder.call(
+            declare(self.builder, name, self.kind, returns, arguments, ".p0"), arguments
+        )
+
+
+def _indexes(array: Any, index: Any) -> bool:
+    depth = len(index) if isinstance(index, types.BaseTuple) else 1
+    return isinstance(array, types.Array) and array.layout == "C" and array.ndim == depth
+
+
+@intrinsic(prefer_literal=True)
+def load(typing_context: Any, array: Any, index: Any, width: Any) -> Any:
+    """Read `width` lanes along the last axis from `array[index]`; zeros past its end."""
+    if not (isinstance(width, types.IntegerLiteral) and _indexes(array, index)):
+        return None
+    lanes = width.literal_value
+
+    def codegen(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        span = _Span(context, builder, signature, values, lanes)
+        with builder.if_else(span.whole, likely=True) as (whole, partial):
+            with whole:
+                plain = builder.load(span.pointer, align=span.align), builder.block
+            with partial:
+                masked = span.masked("load", span.kind, [], [span.kind(None)]), builder.block
+        value = builder.phi(span.kind)
+        value.add_incoming(*plain)
+        value.add_incoming(*masked)
+        doubles = ir.VectorType(DOUBLE, lanes)
+        if isinstance(array.dtype, types.Integer):
+            return (builder.sitofp if array.dtype.signed else builder.uitofp)(value, doubles)
+        return value if array.dtype == types.float64 else builder.fpext(value, doubles)
+
+    return Vector(lanes)(array, index, width), codegen
+
+
+@intrinsic
+def store(typing_context: Any, array: Any, index: Any, vector: Any) -> Any:
+    """Write the lanes to a float array from `array[index]` on, as far as its last axis goes."""
+    if not (isinstance(vector, Vector) and _indexes(array, index)):
+        return None
+
+    def codegen(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        span = _Span(context, builder, signature, values, vector.width)
+        value = values[2] if array.dtype == types.float64 else builder.fptrunc(values[2], span.kind)
+        with builder.if_else(span.whole, likely=True) as (whole, partial):
+            with whole:
+                builder.store(value, span.pointer, align=span.align)
+            with partial:
+                span.masked("store", ir.VoidType(), [value], [])
+        return context.get_dummy_value()
+
+    return types.void(array, index, vector), codegen

@@ -1,0 +1,180 @@
+"""The Op that every fused op extends."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import pytensor
+import pytensor.tensor as pt
+from pytensor.gradient import DisconnectedType, disconnected_type
+from pytensor.graph import Apply, Op
+from pytensor.graph.replace import graph_replace
+from pytensor.link.numba.dispatch.basic import register_funcify_and_cache_key
+from pytensor.tensor import TensorVariable
+
+from bayesops._cpu.jit import Kernel
+from bayesops.ops import _jax, _numba
+from bayesops.ops._shapes import Axes, axis_lengths, check_shapes
+
+
+def as_floats(*values: Any) -> list[TensorVariable]:
+    """Give arrays and variables one float dtype: float32 only if no wider float is present.
+
+    Python numbers and integer arrays adopt the dtype of the rest.
+    """
+    tensors = [pt.as_tensor_variable(value) for value in values]
+    for tensor in tensors:
+        if tensor.dtype.startswith("complex"):
+            raise TypeError("Complex inputs are not supported. Pass real and imaginary parts.")
+    floats = {
+        tensor.dtype
+        for tensor, value in zip(tensors, values, strict=True)
+        if tensor.dtype.startswith("float") and type(value) is not float
+    }
+    dtype = "float64" if "float64" in floats else "float32" if floats else pytensor.config.floatX
+    return [
+        pt.constant(np.asarray(value, dtype)) if type(value) is float else tensor.astype(dtype)
+        for tensor, value in zip(tensors, values, strict=True)
+    ]
+
+
+def connected(variable: Any) -> bool:
+    return not isinstance(variable.type, DisconnectedType)
+
+
+class FusedOp(Op):
+    """An op given by its axes, a plain-PyTensor formula and a kernel.
+
+    Subclasses list their options in `__props__`, `device` first. The formula serves JAX and
+    every derivative that the subclass does not supply through `pullback`.
+    """
+
+    __props__: tuple[str, ...] = ("device",)
+    device: str
+
+    def __init__(self, **props: Any) -> None:
+        for name in self.__props__:
+            setattr(self, name, props.pop(name))
+        if props:
+            raise TypeError(f"{type(self).__name__} has no option {', '.join(props)}")
+
+    def with_props(self, **changes: Any) -> Any:
+        return type(self)(**{**self._props_dict(), **changes})
+
+    def input_axes(self) -> dict[str, Axes]:
+        """Each input's name, as users know it, and its axes."""
+        raise NotImplementedError
+
+    def output_axes(self) -> list[Axes]:
+        """Each output's axes. A name that no input has needs `derived_lengths`."""
+        raise NotImplementedError
+
+    def derived_lengths(self, lengths: dict[str, Any]) -> dict[str, Any]:
+        """Lengths of output-only axes, from those of the inputs (symbolic, int or None)."""
+        return {}
+
+    def output_dtype(self, inputs: Sequence[TensorVariable]) -> str:
+        return [value.dtype for value in inputs if value.dtype.startswith("float")][-1]
+
+    def formula(self, *inputs: TensorVariable) -> list[TensorVariable]:
+        """The outputs in plain PyTensor."""
+        raise NotImplementedError
+
+    def cpu_kernel(self) -> tuple[Kernel, tuple[Any, ...]]:
+        """The kernel, and the numbers (or tuples of them) to pass after the arrays.
+
+        It gets C-contiguous arrays whose shapes fit `input_axes`, and must not write to
+        them. It returns a tuple of new arrays, one for each output.
+        """
+        raise NotImplementedError
+
+    def jax_function(self, node: Apply) -> Callable[..., Sequence[Any]]:
+        """A JAX function from the inputs to a sequence of outputs."""
+        return _jax.lower_formula(self, node)
+
+    def run(self, *arrays: np.ndarray) -> tuple[np.ndarray, ...]:
+        """Compute the outputs from Python."""
+        kernel, options = self.cpu_kernel()
+        return kernel(*map(_numba.as_kernel_input, arrays), *options)
+
+    def check_and_run(self, *arrays: np.ndarray) -> tuple[np.ndarray, ...]:
+        check_shapes(self.input_axes(), [array.shape for array in arrays])
+        return self.run(*arrays)
+
+    def threaded_above(self) -> int | None:
+        """With threads on, compiled graphs call `run` if the first input is larger than this."""
+        return None
+
+    @property
+    def gufunc_signature(self) -> str:
+        def side(layouts: Any) -> str:
+            labels = ((a if isinstance(a, str) else f"n{a}" for a in axes) for axes in layouts)
+            return ",".join(f"({','.join(axes)})" for axes in labels)
+
+        return f"{side(self.input_axes().values())}->{side(self.output_axes())}"
+
+    def output_shapes(self, shapes: Sequence[Sequence[Any]]) -> list[tuple[Any, ...]]:
+        lengths = axis_lengths(self.input_axes(), shapes)
+        lengths |= self.derived_lengths(lengths)
+        return [
+            tuple(label if isinstance(label, int) else lengths[label] for label in axes)
+            for axes in self.output_axes()
+        ]
+
+    def make_node(self, *values: Any) -> Apply:
+        inputs = [pt.as_tensor_variable(value) for value in values]
+        shapes = [value.type.shape for value in inputs]
+        check_shapes(self.input_axes(), shapes)
+        dtype = self.output_dtype(inputs)
+        outputs = [pt.tensor(dtype=dtype, shape=shape) for shape in self.output_shapes(shapes)]
+        return Apply(self, inputs, outputs)
+
+    def infer_shape(self, node: Apply, input_shapes: Any) -> list[tuple[Any, ...]]:
+        return self.output_shapes(input_shapes)
+
+    def perform(self, node: Apply, inputs: Any, output_storage: Any) -> None:
+        arrays = [np.asarray(a, v.dtype) for a, v in zip(inputs, node.inputs, strict=True)]
+        for cell, output in zip(output_storage, self.check_and_run(*arrays), strict=True):
+            cell[0] = output
+
+    def pullback(self, inputs: Any, outputs: Any, cotangents: Any) -> list[Any]:
+        return formula_pullback(self.formula, inputs, cotangents)
+
+    def pushforward(self, inputs: Any, outputs: Any, tangents: Any) -> list[Any]:
+        fresh = [value.type() for value in inputs]
+        moving = [i for i, tangent in enumerate(tangents) if connected(tangent)]
+        directions = [fresh[i].type() for i in moving]
+        result = pytensor.gradient.pushforward(
+            self.formula(*fresh),
+            [fresh[i] for i in moving],
+            directions,
+            disconnected_outputs="ignore",
+        )
+        actual = [*inputs, *(tangents[i] for i in moving)]
+        return graph_replace(
+            result, dict(zip(fresh + directions, actual, strict=True)), strict=False
+        )
+
+
+def formula_pullback(
+    formula: Callable[..., Sequence[TensorVariable]], inputs: Any, cotangents: Any
+) -> list[Any]:
+    """Differentiate a formula, giving one cotangent for each input.
+
+    It is built on fresh inputs, or a variable that fills two arguments would count twice.
+    """
+    fresh = [value.type() for value in inputs]
+    known, actual = {}, dict(zip(fresh, inputs, strict=True))
+    for output, cotangent in zip(formula(*fresh), cotangents, strict=True):
+        if connected(cotangent):
+            stand_in = cotangent.type()
+            # The copy keeps two outputs apart when the formula returns one variable twice.
+            known[output.copy()], actual[stand_in] = stand_in, cotangent
+    if not known:
+        return [disconnected_type() for _ in inputs]
+    gradients = pytensor.grad(None, fresh, known_grads=known, disconnected_inputs="ignore")
+    return graph_replace(gradients, actual, strict=False)
+
+
+register_funcify_and_cache_key(FusedOp)(_numba.lower)
+_jax.register_on_first_use(FusedOp)

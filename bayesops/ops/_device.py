@@ -1,0 +1,37 @@
+"""Which device an op runs on."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+_default: ContextVar[str | None] = ContextVar("bayesops_device", default=None)
+
+
+def resolve_device(device: str | None) -> str:
+    """Return "cpu", "cuda:n" or "opencl:n", or raise if that device cannot be used."""
+    if device is None:
+        device = _default.get() or os.environ.get("BAYESOPS_DEVICE") or "cpu"
+    if device == "cpu":
+        return device
+    match = re.fullmatch(r"(cuda|opencl)(?::(\d+))?", str(device))
+    if not match:
+        raise ValueError(
+            f'Unknown device {device!r}. Pass "cpu", "cuda[:n]" or "opencl[:n]", '
+            "as the argument or in BAYESOPS_DEVICE."
+        )
+    raise RuntimeError(f'This installation has no {match[1]} back end. Use device="cpu".')
+
+
+@contextmanager
+def use_device(device: str) -> Iterator[None]:
+    """Build the ops inside this block for `device`: "cpu", "cuda[:n]" or "opencl[:n]".
+
+    An op's own `device` argument wins over this, and this wins over `BAYESOPS_DEVICE`.
+    """
+    token = _default.set(resolve_device(device))
+    try:
+        yield
+    finally:
+        _default.reset(token)

@@ -1,0 +1,60 @@
+"""Run fused ops under JAX, without importing it until a graph is compiled for it."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import numpy as np
+from pytensor.compile.mode import get_mode, optdb
+from pytensor.graph import FunctionGraph
+from pytensor.graph.rewriting.basic import graph_rewriter
+
+from bayesops.ops._shapes import check_shapes
+
+
+def lower_formula(op: Any, node: Any) -> Callable[..., Any]:
+    """The op's plain formula as a JAX function, built for the shapes that it is traced at."""
+    from pytensor.link.jax.dispatch import jax_funcify
+
+    @cache
+    def build(shapes: tuple[tuple[int, ...], ...]) -> Callable[..., Any]:
+        inputs = [
+            variable.type.clone(shape=shape)()
+            for variable, shape in zip(node.inputs, shapes, strict=True)
+        ]
+        graph = FunctionGraph(inputs, op.formula(*inputs))
+        get_mode("JAX").optimizer.rewrite(graph)
+        return jax_funcify(graph)
+
+    return lambda *arrays: build(tuple(map(np.shape, arrays)))(*arrays)
+
+
+def _lower(op: Any, node: Any, **_: Any) -> Callable[..., Any]:
+    import jax.numpy as jnp
+
+    if op.device != "cpu":
+        raise ValueError(
+            f"{type(op).__name__} was built for device={op.device!r}, but JAX chooses its own "
+            'device. Build the model with device="cpu", or use the default linker.'
+        )
+    function = op.jax_function(node)
+
+    def checked(*values: Any) -> Any:
+        arrays = [jnp.asarray(a, v.dtype) for a, v in zip(values, node.inputs, strict=True)]
+        check_shapes(op.input_axes(), [array.shape for array in arrays])
+        outputs = [o.astype(v.dtype) for o, v in zip(function(*arrays), node.outputs, strict=True)]
+        return outputs[0] if len(outputs) == 1 else outputs
+
+    return checked
+
+
+def register_on_first_use(op_type: type) -> None:
+    """Importing PyTensor's JAX dispatch flips JAX's x64 flag, so wait for JAX's own rewrites."""
+
+    @graph_rewriter
+    def register_bayesops_with_jax(graph: FunctionGraph) -> None:
+        from pytensor.link.jax.dispatch import jax_funcify
+
+        jax_funcify.register(op_type)(_lower)
+
+    optdb.register("bayesops_jax", register_bayesops_with_jax, "jax", position=0.1)
