@@ -12,7 +12,7 @@ from typing import Any
 
 import numba
 from llvmlite import binding
-from numba.core import caching, cgutils, serialize, types
+from numba.core import caching, cgutils, serialize
 from numba.extending import intrinsic
 
 Kernel = Any  # a Numba dispatcher
@@ -31,6 +31,11 @@ def source_digest(folder: Path) -> str:
     return digest.hexdigest()[:16]
 
 
+def _closure(function: Any) -> str:
+    """What tells apart the kernels that one factory makes; each value needs a stable repr."""
+    return repr([cell.cell_contents for cell in function.__closure__ or ()])
+
+
 class _KernelFiles:
     """Stands in for Numba's cache index, with one file per signature.
 
@@ -43,9 +48,12 @@ class _KernelFiles:
         self._folder = Path(folder)
         self._name = f"{source.stem}.{function.__name__}"
         self._digest = source_digest(source.parent)
+        self._closure = _closure(function)
 
-    def _path(self, key: object) -> Path:
-        signature = hashlib.sha256(repr(key).encode()).hexdigest()[:16]
+    def _path(self, key: Any) -> Path:
+        argument_types, processor, _ = key
+        identity = repr((argument_types, processor, self._closure))
+        signature = hashlib.sha256(identity.encode()).hexdigest()[:16]
         return self._folder / f"{self._name}.{self._digest}.{signature}.nbc"
 
     def load(self, key: object) -> Any:
@@ -70,9 +78,8 @@ def kernel(function: Callable[..., Any] | None = None, **options: Any) -> Kernel
     """Compile an entry point: cached on disk, free of the GIL, with IEEE division."""
     if function is None:
         return lambda function: kernel(function, **options)
-    dispatcher = numba.njit(nogil=True, error_model="numpy", no_cfunc_wrapper=True, **options)(
-        function
-    )
+    options = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True} | options
+    dispatcher = numba.njit(**options)(function)
     dispatcher._cache = caching.FunctionCache(function)
     dispatcher._cache._cache_file = _KernelFiles(dispatcher._cache.cache_path, function)
     return dispatcher
@@ -101,7 +108,7 @@ def link_by_name(entry: Kernel, argument_types: Sequence[Any]) -> tuple[Any, str
     identity = (
         function.__module__,
         function.__qualname__,
-        [cell.cell_contents for cell in function.__closure__ or ()],
+        _closure(function),
         argument_types,
         source_digest(Path(function.__code__.co_filename).parent),
     )
@@ -115,9 +122,8 @@ def link_by_name(entry: Kernel, argument_types: Sequence[Any]) -> tuple[Any, str
         callee = cgutils.get_or_insert_function(
             builder.module, convention.get_function_type(returns, argument_types), symbol
         )
-        # Read-only and writable arrays share one layout, so arrays pass as they are.
         arguments = [
-            value if isinstance(want, types.Array) else context.cast(builder, value, have, want)
+            context.cast(builder, value, have, want)
             for value, have, want in zip(
                 cgutils.unpack_tuple(builder, values[0]),
                 signature.args[0],

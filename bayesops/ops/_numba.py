@@ -1,8 +1,7 @@
 """Call a fused op's kernel from a graph that Numba compiles."""
 
 import hashlib
-import inspect
-from pathlib import Path
+from functools import cache
 from typing import Any
 
 import numba
@@ -11,7 +10,7 @@ from numba.extending import overload
 from pytensor.link.numba.cache import compile_numba_function_src
 from pytensor.link.numba.dispatch.basic import numba_njit
 
-from bayesops._cpu.jit import link_by_name, source_digest
+from bayesops._cpu.jit import Kernel, kernel, link_by_name
 from bayesops._cpu.threads import compiled_num_threads
 from bayesops.ops._shapes import requirements
 
@@ -46,44 +45,62 @@ def _shape_mismatches(op: Any) -> list[str]:
     return list(mismatches.values())
 
 
+_ops_by_token: dict[int, Any] = {}
+
+
+def _run_op(token: int, arrays: tuple[np.ndarray, ...]) -> tuple[np.ndarray, ...]:
+    return _ops_by_token[token].check_and_run(*arrays)
+
+
+@cache
+def _python_bridge(returns: Any) -> Kernel:
+    """An object-mode block works from the cache only in a function that is loaded by itself."""
+
+    @kernel(nogil=False)
+    def call_python(token: int, arrays: Any) -> Any:
+        with numba.objmode(outputs=returns):
+            outputs = _run_op(token, arrays)
+        return outputs
+
+    return call_python
+
+
 def lower(op: Any, node: Any, **_: Any) -> tuple[Any, str]:
     """Return the function that stands for `node` in a compiled graph, and its cache key.
 
     Numba cannot loop over arguments of different types, so the function is written out.
     """
-    names = ", ".join(f"x{position}" for position in range(len(node.inputs)))
+    names = [f"x{position}" for position in range(len(node.inputs))]
+    arrays = ", ".join(names)
+    input_types = [_array_type(variable, True) for variable in node.inputs]
+    returns = numba.types.Tuple([_array_type(output, False) for output in node.outputs])
     unpack = "[0]" if len(node.outputs) == 1 else ""
-    lines = [f"{name} = as_kernel_input({name})" for name in names.split(", ")]
-    scope = {
-        "as_kernel_input": as_kernel_input,
-        "compiled_num_threads": compiled_num_threads,
-        "objmode": numba.objmode,
-        "op": op,
-        "returns": numba.types.Tuple([_array_type(output, False) for output in node.outputs]),
-    }
-    from_python = [
-        "with objmode(outputs=returns):",
-        f"    outputs = op.check_and_run({names})",
-        f"return outputs{unpack}",
-    ]
-    symbol = None
-    if op.device != "cpu":
-        lines += from_python
-    else:
-        # Python also words the errors: cached code cannot raise a message with numbers in it.
-        reasons = _shape_mismatches(op)
-        if (size := op.threaded_above()) is not None:
-            reasons.append(f"(x0.size > {size} and compiled_num_threads() > 1)")
-        if reasons:
-            lines.append(f"if {' or '.join(reasons)}:")
-            lines += [f"    {line}" for line in from_python]
-        kernel, options = op.cpu_kernel()
-        argument_types = [_array_type(variable, True) for variable in node.inputs]
-        scope["call"], symbol = link_by_name(kernel, argument_types + [*map(numba.typeof, options)])
-        lines.append(f"return call(({names}, {', '.join(map(repr, options))})){unpack}")
+    token = int(_digest(type(op), op._props_dict())[:15], 16)
+    _ops_by_token[token] = op
 
-    source = "\n    ".join([f"def fused({names}):", *lines])
-    folders = (Path(__file__).parent, Path(inspect.getfile(type(op))).parent)
-    identity = (source, symbol, type(op), op._props_dict(), [*map(source_digest, folders)])
-    function = compile_numba_function_src(source, "fused", scope)
-    return numba_njit(function), hashlib.sha256(repr(identity).encode()).hexdigest()
+    links = {
+        "from_python": link_by_name(
+            _python_bridge(returns), [numba.int64, numba.types.Tuple(input_types)]
+        )
+    }
+    lines = [f"{name} = as_kernel_input({name})" for name in names]
+    if op.device == "cpu":
+        entry, options = op.cpu_kernel()
+        links["natively"] = link_by_name(entry, [*input_types, *map(numba.typeof, options)])
+        # Python also words the errors: cached code cannot raise a message with numbers in it.
+        needs_python = _shape_mismatches(op)
+        if (size := op.threaded_above()) is not None:
+            needs_python.append(f"(x0.size > {size} and compiled_num_threads() > 1)")
+        lines.append(f"if not ({' or '.join(needs_python) or False}):")
+        lines.append(f"    return natively(({arrays}, {', '.join(map(repr, options))})){unpack}")
+    lines.append(f"return from_python(({token}, ({arrays},))){unpack}")
+
+    source = "\n    ".join([f"def fused({arrays}):", *lines])
+    scope = {"as_kernel_input": as_kernel_input, "compiled_num_threads": compiled_num_threads}
+    scope |= {name: call for name, (call, _) in links.items()}
+    key = _digest(source, [symbol for _, symbol in links.values()])
+    return numba_njit(compile_numba_function_src(source, "fused", scope)), key
+
+
+def _digest(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()
