@@ -177,29 +177,40 @@ def _indexes(array: Any, index: Any) -> bool:
     return isinstance(array, types.Array) and array.layout == "C" and array.ndim == depth
 
 
+def _load(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    dtype, width = signature.args[0].dtype, signature.return_type.width
+    span = _Span(context, builder, signature, values, width)
+    padding = span.kind(None)
+    if len(values) == 4:
+        padding = splat(builder, context.cast(builder, values[3], signature.args[3], dtype), width)
+    with builder.if_else(span.whole, likely=True) as (whole, partial):
+        with whole:
+            plain = builder.load(span.pointer, align=span.align), builder.block
+        with partial:
+            masked = span.masked("load", span.kind, [], [padding]), builder.block
+    value = builder.phi(span.kind)
+    value.add_incoming(*plain)
+    value.add_incoming(*masked)
+    doubles = ir.VectorType(DOUBLE, width)
+    if isinstance(dtype, types.Integer):
+        return (builder.sitofp if dtype.signed else builder.uitofp)(value, doubles)
+    return value if dtype == types.float64 else builder.fpext(value, doubles)
+
+
 @intrinsic(prefer_literal=True)
 def load(typing_context: Any, array: Any, index: Any, width: Any) -> Any:
     """Read `width` lanes along the last axis from `array[index]`; zeros past its end."""
     if not (isinstance(width, types.IntegerLiteral) and _indexes(array, index)):
         return None
-    lanes = width.literal_value
+    return Vector(width.literal_value)(array, index, width), _load
 
-    def codegen(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        span = _Span(context, builder, signature, values, lanes)
-        with builder.if_else(span.whole, likely=True) as (whole, partial):
-            with whole:
-                plain = builder.load(span.pointer, align=span.align), builder.block
-            with partial:
-                masked = span.masked("load", span.kind, [], [span.kind(None)]), builder.block
-        value = builder.phi(span.kind)
-        value.add_incoming(*plain)
-        value.add_incoming(*masked)
-        doubles = ir.VectorType(DOUBLE, lanes)
-        if isinstance(array.dtype, types.Integer):
-            return (builder.sitofp if array.dtype.signed else builder.uitofp)(value, doubles)
-        return value if array.dtype == types.float64 else builder.fpext(value, doubles)
 
-    return Vector(lanes)(array, index, width), codegen
+@intrinsic(prefer_literal=True)
+def load_padded(typing_context: Any, array: Any, index: Any, width: Any, padding: Any) -> Any:
+    """`load`, with `padding` past the end of the axis."""
+    if not (isinstance(width, types.IntegerLiteral) and _indexes(array, index)):
+        return None
+    return Vector(width.literal_value)(array, index, width, padding), _load
 
 
 @intrinsic

@@ -8,44 +8,60 @@ Axes = tuple[str | int, ...]
 Shape = Sequence[int | None]
 
 
-def requirements(inputs: Mapping[str, Axes]) -> Iterator[tuple[int, int, Any, str]]:
-    """Yield (input, axis, required, message); `required` is a length or an (input, axis).
+class _Padding(int):
+    pass
 
-    The message has a slot for the input's shape, then one for the other input's.
-    """
-    names = list(inputs)
+
+# An axis of length 1 that brings an argument to its op's rank; messages leave it out.
+PADDING = _Padding(1)
+
+
+def _as_given(axes: Axes, shape: Sequence[Any]) -> tuple[Any, ...]:
+    return tuple(length for label, length in zip(axes, shape, strict=True) if label is not PADDING)
+
+
+def _layout(axes: Axes) -> str:
+    return f"({', '.join(map(str, _as_given(axes, axes)))})"
+
+
+def requirements(inputs: Mapping[str, Axes]) -> Iterator[tuple[int, int, Any, str | int]]:
+    """Yield (input, axis, required, label); `required` is a length or an (input, axis)."""
     seen: dict[str, list[tuple[int, int]]] = {}
-    for position, (name, axes) in enumerate(inputs.items()):
+    for position, axes in enumerate(inputs.values()):
         for axis, label in enumerate(axes):
             if isinstance(label, int):
-                layout = ", ".join(map(str, axes))
-                yield position, axis, label, f"{name} has shape {{}}, but must have ({layout})."
+                yield position, axis, int(label), label
                 continue
-            for other, other_axis in seen.setdefault(label, []):
-                yield (
-                    position,
-                    axis,
-                    (other, other_axis),
-                    f"{name} has shape {{}} and {names[other]} has shape {{}}, but axis {axis} "
-                    f"of {name} must match axis {other_axis} of {names[other]} ({label}).",
-                )
+            for earlier in seen.setdefault(label, []):
+                yield position, axis, earlier, label
             seen[label].append((position, axis))
 
 
 def check_shapes(inputs: Mapping[str, Axes], shapes: Sequence[Shape]) -> None:
     """Raise if the shapes contradict the axes. Unknown lengths (None) pass."""
-    for (name, axes), shape in zip(inputs.items(), shapes, strict=True):
+    names, layouts = list(inputs), list(inputs.values())
+    for name, axes, shape in zip(names, layouts, shapes, strict=True):
         if len(shape) != len(axes):
-            layout = ", ".join(map(str, axes))
-            raise ValueError(f"{name} has shape {tuple(shape)}, but must have ({layout}).")
-    for position, axis, required, message in requirements(inputs):
-        other: Shape = ()
-        if not isinstance(required, int):
-            other = shapes[required[0]]
-            required = other[required[1]]
+            raise ValueError(f"{name} has shape {tuple(shape)}, but must have {_layout(axes)}.")
+
+    def has_shape(position: int) -> str:
+        return f"{names[position]} has shape {_as_given(layouts[position], shapes[position])}"
+
+    for position, axis, required, label in requirements(inputs):
         length = shapes[position][axis]
-        if None not in (length, required) and length != required:
-            raise ValueError(message.format(tuple(shapes[position]), tuple(other)))
+        if length is None:
+            continue
+        if isinstance(required, int):
+            if length != required:
+                raise ValueError(
+                    f"{has_shape(position)}, but must have {_layout(layouts[position])}."
+                )
+        elif shapes[required[0]][required[1]] not in (None, length):
+            other = required[0]
+            raise ValueError(
+                f"{has_shape(position)} and {has_shape(other)}, but their axes "
+                f"{_layout(layouts[position])} and {_layout(layouts[other])} must agree on {label}."
+            )
 
 
 def axis_lengths(inputs: Mapping[str, Axes], shapes: Sequence[Sequence[Any]]) -> dict[Any, Any]:

@@ -1,0 +1,151 @@
+"""From latents to profiles and back, in register tiles. At low rank this beats BLAS."""
+
+from typing import Any
+
+import numpy as np
+
+from bayesops._cpu.simd import REGISTER, WIDE, fma, full, load, load_padded, store, total
+from bayesops._cpu.special import fast_exp
+from bayesops.ops.mixture.layout import (
+    BASIS,
+    GROUP,
+    LATENTS,
+    OFFSET,
+    TILE,
+    Block,
+    Problem,
+    Results,
+    at,
+    stage,
+)
+
+_PAIR = 2 * REGISTER
+
+
+@stage
+def _add_products(block: Block, basis: np.ndarray, j: int, i: int, g: int) -> Any:
+    """latents @ basis for GROUP samples and _PAIR genes."""
+    z, source = block.latents, at(basis, 0, j)
+    a = b = c = d = full(0.0, _PAIR)
+    for k in range(basis.shape[1]):
+        column = load(basis, (source, k, g), _PAIR)
+        a, b = fma(column, z[j, i, k], a), fma(column, z[j, i + 1, k], b)
+        c, d = fma(column, z[j, i + 2, k], c), fma(column, z[j, i + 3, k], d)
+    return a, b, c, d
+
+
+@stage
+def exponentiate(problem: Problem, block: Block, first: int, count: int, multiply: bool) -> None:
+    """Turn latents @ basis, computed here if `multiply`, into profiles and their totals."""
+    profiles, offset = block.profiles, problem.offset
+    block.totals[:] = 0.0
+    for start in range(0, profiles.shape[2], TILE):
+        stop = min(start + TILE, profiles.shape[2])
+        for j in range(len(profiles)):
+            for i in range(0, count if multiply else 0, GROUP):
+                for g in range(start, stop, _PAIR):
+                    sums = _add_products(block, problem.basis, j, i, g)
+                    store(profiles, (j, i, g), sums[0])
+                    store(profiles, (j, i + 1, g), sums[1])
+                    store(profiles, (j, i + 2, g), sums[2])
+                    store(profiles, (j, i + 3, g), sums[3])
+            for i in range(count):
+                sample, source = at(offset, 0, first + i), at(offset, 1, j)
+                running = full(0.0, WIDE)
+                for g in range(start, stop, WIDE):
+                    logits = load_padded(offset, (sample, source, g), WIDE, -np.inf)
+                    profile = fast_exp(logits + load(profiles, (j, i, g), WIDE))
+                    store(profiles, (j, i, g), profile)
+                    running += profile
+                block.totals[j, i] += total(running)
+
+
+@stage
+def _latents_partial(
+    block: Block, basis: np.ndarray, j: int, i: int, start: int, stop: int
+) -> None:
+    """Add cotangents @ basis.T for GROUP samples, two ranks at a time."""
+    rows, source, rank = block.profiles, at(basis, 0, j), basis.shape[1]
+    for k in range(0, rank, 2):
+        other = min(k + 1, rank - 1)
+        a0 = a1 = a2 = a3 = b0 = b1 = b2 = b3 = full(0.0, REGISTER)
+        for g in range(start, stop, REGISTER):
+            x, y = load(basis, (source, k, g), REGISTER), load(basis, (source, other, g), REGISTER)
+            t0, t1 = load(rows, (j, i, g), REGISTER), load(rows, (j, i + 1, g), REGISTER)
+            t2, t3 = load(rows, (j, i + 2, g), REGISTER), load(rows, (j, i + 3, g), REGISTER)
+            a0, a1, a2, a3 = fma(t0, x, a0), fma(t1, x, a1), fma(t2, x, a2), fma(t3, x, a3)
+            b0, b1, b2, b3 = fma(t0, y, b0), fma(t1, y, b1), fma(t2, y, b2), fma(t3, y, b3)
+        firsts = total(a0), total(a1), total(a2), total(a3)
+        seconds = total(b0), total(b1), total(b2), total(b3)
+        for n in range(GROUP):
+            block.latents_partial[j, i + n, k] += firsts[n]
+            if other != k:
+                block.latents_partial[j, i + n, other] += seconds[n]
+
+
+@stage
+def _basis_partial(
+    block: Block, out: np.ndarray, j: int, count: int, start: int, stop: int
+) -> None:
+    """Add latents.T @ cotangents."""
+    source = at(out, 0, j)
+    for k in range(out.shape[1]):
+        for g in range(start, stop, WIDE):
+            running = load(out, (source, k, g), WIDE)
+            for i in range(count):
+                running = fma(
+                    load(block.profiles, (j, i, g), WIDE), block.latents[j, i, k], running
+                )
+            store(out, (source, k, g), running)
+
+
+@stage
+def pull_back(
+    problem: Problem, block: Block, out: Results, first: int, count: int, multiply: bool
+) -> None:
+    """Overwrite the profiles with their logits' cotangents, and add up what follows from them."""
+    profiles = block.profiles
+    for start in range(0, profiles.shape[2], TILE):
+        stop = min(start + TILE, profiles.shape[2])
+        for j in range(len(profiles)):
+            for i in range(count):
+                gain, baseline = block.gain[j, i], block.baseline[j, i]
+                sample, source = at(out.offset, 0, first + i), at(out.offset, 1, j)
+                for g in range(start, stop, WIDE):
+                    cotangent = fma(load(block.u, (i, g), WIDE), gain, -baseline)
+                    cotangent *= load(profiles, (j, i, g), WIDE)
+                    store(profiles, (j, i, g), cotangent)
+                    if problem.wanted & OFFSET:
+                        place = (sample, source, g)
+                        store(out.offset, place, load(out.offset, place, WIDE) + cotangent)
+            if multiply and problem.wanted & LATENTS:
+                for i in range(0, count, GROUP):
+                    _latents_partial(block, problem.basis, j, i, start, stop)
+            if multiply and problem.wanted & BASIS:
+                _basis_partial(block, out.basis, j, count, start, stop)
+
+
+@stage
+def common_softmax(offset: np.ndarray, block: Block) -> None:
+    for j in range(len(block.profiles)):
+        source, peak, running = at(offset, 1, j), -np.inf, full(0.0, WIDE)
+        for logit in offset[0, source]:
+            peak = logit if logit > peak else peak
+        for g in range(0, offset.shape[2], WIDE):
+            profile = fast_exp(load_padded(offset, (0, source, g), WIDE, -np.inf) - peak)
+            store(block.profiles, (j, 0, g), profile)
+            running += profile
+        block.totals[j, 0] = total(running)
+
+
+@stage
+def pull_back_common(block: Block, out: np.ndarray, count: int) -> None:
+    """Add the offset's partial, when all samples have the same profiles."""
+    for g in range(0, out.shape[2], WIDE):
+        for j in range(len(block.profiles)):
+            running = full(0.0, WIDE)
+            for i in range(count):
+                running += fma(load(block.u, (i, g), WIDE), block.gain[j, i], -block.baseline[j, i])
+            place = (0, at(out, 1, j), g)
+            profile = load(block.profiles, (j, 0, g), WIDE)
+            store(out, place, fma(profile, running, load(out, place, WIDE)))

@@ -1,0 +1,51 @@
+"""Share one call of the CPU kernel among threads, with the result that one thread gives."""
+
+from collections.abc import Sequence
+from functools import partial
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from bayesops._cpu.threads import num_threads, run_together
+from bayesops.ops.mixture import cpu
+from bayesops.ops.mixture.layout import samples_per_slab
+
+
+def evaluate_on_threads(
+    arrays: Sequence[np.ndarray], by_sample: Sequence[bool], options: Sequence[Any]
+) -> tuple[np.ndarray, ...]:
+    """`by_sample` tells which inputs have a first axis of samples."""
+    samples, dtype = len(arrays[0]), arrays[1].dtype
+    slab = samples_per_slab(samples, arrays[3].shape[2])
+    slabs = -(-samples // slab)
+    threads = min(num_threads(), slabs)
+    edges = [slab * (slabs * thread // threads) for thread in range(threads + 1)]
+    # Shared partials must stay in float64 until their last sum.
+    arrays = [arrays[0], *(_read_only_float64(array) for array in arrays[1:])]
+    tasks = [
+        partial(
+            cpu.evaluate,
+            *(a[start:stop] if cut else a for a, cut in zip(arrays, by_sample, strict=True)),
+            *options,
+            slab,
+        )
+        for start, stop in pairwise(edges)
+    ]
+    outputs = []
+    for position, parts in enumerate(zip(*run_together(tasks), strict=True)):
+        if by_sample[position] or parts[0].size == 0:
+            output = np.concatenate(parts)
+        else:
+            output = np.zeros(arrays[position].shape)
+            for part in parts:
+                for of_slab in part.reshape(-1, *output.shape):
+                    output += of_slab
+        outputs.append(output.astype(dtype, copy=False))
+    return tuple(outputs)
+
+
+def _read_only_float64(array: np.ndarray) -> np.ndarray:
+    array = array.astype(np.float64, copy=False)
+    array.flags.writeable = False
+    return array
