@@ -13,7 +13,7 @@ from pytensor.link.numba.dispatch.basic import register_funcify_and_cache_key
 from pytensor.tensor import TensorVariable
 
 from bayesops._cpu.jit import Kernel
-from bayesops.ops import _jax, _numba
+from bayesops.ops import _jax, _numba, _on_device
 from bayesops.ops._shapes import Axes, axis_lengths, check_shapes
 
 
@@ -46,7 +46,8 @@ class FusedOp(Op):
     """An op given by its axes, a plain-PyTensor formula and a kernel.
 
     Subclasses list their options in `__props__`, `device` first. The formula serves JAX and
-    every derivative that the subclass does not supply through `pullback`.
+    every derivative that the subclass does not supply through `pullback`. On a GPU, the op runs
+    through the `gpu.py` beside the module of its class.
     """
 
     __props__: tuple[str, ...] = ("device",)
@@ -94,6 +95,8 @@ class FusedOp(Op):
 
     def run(self, *arrays: np.ndarray) -> tuple[np.ndarray, ...]:
         """Compute the outputs from Python."""
+        if self.device != "cpu":
+            return _on_device.run(self, arrays)
         kernel, options = self.cpu_kernel()
         return kernel(*map(_numba.as_kernel_input, arrays), *options)
 
@@ -136,6 +139,13 @@ class FusedOp(Op):
         arrays = [np.asarray(a, v.dtype) for a, v in zip(inputs, node.inputs, strict=True)]
         for cell, output in zip(output_storage, self.check_and_run(*arrays), strict=True):
             cell[0] = output
+
+    def make_thunk(
+        self, node: Apply, storage_map: Any, compute_map: Any, no_recycling: Any, impl: Any = None
+    ) -> Any:
+        if self.device == "cpu":
+            return super().make_thunk(node, storage_map, compute_map, no_recycling, impl)
+        return _on_device.make_thunk(node, storage_map, compute_map)
 
     def pullback(self, inputs: Any, outputs: Any, cotangents: Any) -> list[Any]:
         return formula_pullback(self.formula, inputs, cotangents)

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
+from bayesops._gpu.registry import get_runtime
+
 _default: ContextVar[str | None] = ContextVar("bayesops_device", default=None)
 
 
@@ -21,7 +23,7 @@ def resolve_device(device: str | None) -> str:
             f'Unknown device {device!r}. Pass "cpu", "cuda[:n]" or "opencl[:n]", '
             "as the argument or in BAYESOPS_DEVICE."
         )
-    raise RuntimeError(f'This installation has no {match[1]} back end. Use device="cpu".')
+    return get_runtime(f"{match[1]}:{int(match[2] or 0)}").name
 
 
 @contextmanager

@@ -1,6 +1,8 @@
 """Call a fused op's kernel from a graph that Numba compiles."""
 
 import hashlib
+import sys
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -12,6 +14,8 @@ from pytensor.link.numba.dispatch.basic import numba_njit
 
 from bayesops._cpu.jit import Kernel, kernel, link_by_name
 from bayesops._cpu.threads import compiled_num_threads
+from bayesops.ops._nutpie import raise_in_sampler
+from bayesops.ops._on_device import NodeCall
 from bayesops.ops._shapes import requirements
 
 
@@ -31,9 +35,9 @@ def _compiled_as_kernel_input(array: Any) -> Any:
     return lambda array: np.ascontiguousarray(array)
 
 
-def _array_type(variable: Any, readonly: bool) -> Any:
+def _array_type(variable: Any, readonly: bool, layout: str = "C") -> Any:
     dtype = numba.from_dtype(np.dtype(variable.dtype))
-    return numba.types.Array(dtype, variable.ndim, "C", readonly=readonly)
+    return numba.types.Array(dtype, variable.ndim, layout, readonly=readonly)
 
 
 def _shape_mismatches(op: Any) -> list[str]:
@@ -45,11 +49,18 @@ def _shape_mismatches(op: Any) -> list[str]:
     return list(mismatches.values())
 
 
-_ops_by_token: dict[int, Any] = {}
+_calls_by_token: dict[int, Callable[..., tuple[np.ndarray, ...]]] = {}
 
 
 def _run_op(token: int, arrays: tuple[np.ndarray, ...]) -> tuple[np.ndarray, ...]:
-    return _ops_by_token[token].check_and_run(*arrays)
+    call = _calls_by_token[token]
+    try:
+        return call(*arrays)
+    except Exception as error:
+        # With no Python frame above, the caller is a sampler's own thread.
+        if isinstance(call, NodeCall) and sys._getframe().f_back is None:
+            raise_in_sampler(error, call)
+        raise
 
 
 @cache
@@ -72,19 +83,22 @@ def lower(op: Any, node: Any, **_: Any) -> tuple[Any, str]:
     """
     names = [f"x{position}" for position in range(len(node.inputs))]
     arrays = ", ".join(names)
-    input_types = [_array_type(variable, True) for variable in node.inputs]
+    on_cpu = op.device == "cpu"
+    # A device may hold an input already, so a transposed one is not copied on the way there.
+    input_types = [_array_type(variable, True, "C" if on_cpu else "A") for variable in node.inputs]
     returns = numba.types.Tuple([_array_type(output, False) for output in node.outputs])
     unpack = "[0]" if len(node.outputs) == 1 else ""
-    token = int(_digest(type(op), op._props_dict())[:15], 16)
-    _ops_by_token[token] = op
+    call = op.check_and_run if on_cpu else NodeCall(node)
+    token = int(_digest(type(op), op._props_dict(), None if on_cpu else call.origins)[:15], 16)
+    _calls_by_token[token] = call
 
     links = {
         "from_python": link_by_name(
             _python_bridge(returns), [numba.int64, numba.types.Tuple(input_types)]
         )
     }
-    lines = [f"{name} = as_kernel_input({name})" for name in names]
-    if op.device == "cpu":
+    lines = [f"{name} = as_input({name})" for name in names]
+    if on_cpu:
         entry, options = op.cpu_kernel()
         links["natively"] = link_by_name(entry, [*input_types, *map(numba.typeof, options)])
         # Python also words the errors: cached code cannot raise a message with numbers in it.
@@ -96,8 +110,9 @@ def lower(op: Any, node: Any, **_: Any) -> tuple[Any, str]:
     lines.append(f"return from_python(({token}, ({arrays},))){unpack}")
 
     source = "\n    ".join([f"def fused({arrays}):", *lines])
-    scope = {"as_kernel_input": as_kernel_input, "compiled_num_threads": compiled_num_threads}
-    scope |= {name: call for name, (call, _) in links.items()}
+    scope = {name: link for name, (link, _) in links.items()}
+    scope["as_input"] = as_kernel_input if on_cpu else np.asarray
+    scope["compiled_num_threads"] = compiled_num_threads
     key = _digest(source, [symbol for _, symbol in links.values()])
     return numba_njit(compile_numba_function_src(source, "fused", scope)), key
 

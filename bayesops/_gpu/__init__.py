@@ -1,0 +1,1 @@
+"""One host path for CUDA and OpenCL. Importing it loads no driver."""

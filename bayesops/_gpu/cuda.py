@@ -1,0 +1,118 @@
+"""The CUDA adapter, through PyCUDA. Nothing that it uses calls nvcc."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from bayesops._gpu import nvrtc
+from bayesops._gpu.cuda_libraries import load_cublas, load_cufft
+from bayesops._gpu.device import GROUP, Device, DeviceError, Launcher
+
+try:
+    from pycuda import driver
+except ImportError as error:
+    if "libcuda" in str(error):
+        raise DeviceError(
+            f'device="cuda" needs NVIDIA\'s driver ({error}). Install it, or use device="cpu".'
+        ) from error
+    raise DeviceError(f'device="cuda" needs PyCUDA ({error}). {nvrtc.INSTALL_HINT}') from error
+
+_NON_BLOCKING = 1  # a stream that does not wait for other libraries' work on the default stream
+
+
+def list_devices() -> list[str]:
+    try:
+        driver.init()
+        cards = [driver.Device(index) for index in range(driver.Device.count())]
+        if cards:
+            return [_describe(card) for card in cards]
+        reason = "the driver lists none"
+    except driver.Error as error:
+        reason = str(error)
+    raise DeviceError(
+        f"PyCUDA found no usable card ({reason}). Check `nvidia-smi` and CUDA_VISIBLE_DEVICES, "
+        'or use device="cpu".'
+    )
+
+
+def _architecture(card: Any) -> int:
+    major, minor = card.compute_capability()
+    return 10 * major + minor
+
+
+def _describe(card: Any) -> str:
+    return f"{card.name()}, sm_{_architecture(card)}"
+
+
+def open_device(index: int) -> Device:
+    try:
+        return CudaDevice(driver.Device(index))
+    except driver.Error as error:
+        raise DeviceError(f"cuda:{index} cannot be opened: {error}") from error
+
+
+class CudaDevice(Device):
+    def __init__(self, card: Any) -> None:
+        self.description = _describe(card)
+        self._architecture = _architecture(card)
+        nvrtc.require_support(self._architecture)
+        # The primary context is the one that cuBLAS, cuFFT, PyTorch and JAX use too.
+        self._context = card.retain_primary_context()
+        with self.activated():
+            self._stream = driver.Stream(_NON_BLOCKING)
+            self.matmul_library = cublas = load_cublas(self._stream.handle)
+            self.fft_library = cufft = load_cufft(self._stream.handle)
+            free, _ = driver.mem_get_info()
+        self.capacity = self.largest_buffer = free * 9 // 10
+        self.errors = (driver.Error, *(library.error for library in (cublas, cufft) if library))
+
+    @contextmanager
+    def activated(self) -> Iterator[None]:
+        # Samplers call from threads of their own, and one that ends with a context pushed aborts.
+        self._context.push()
+        try:
+            yield
+        finally:
+            driver.Context.pop()
+
+    def allocate(self, nbytes: int) -> Any:
+        try:
+            return driver.mem_alloc(nbytes)
+        except driver.MemoryError as error:
+            raise MemoryError from error
+
+    def allocate_host(self, nbytes: int) -> np.ndarray:
+        return driver.pagelocked_empty(nbytes, np.uint8)
+
+    def write(self, buffer: Any, source: np.ndarray) -> None:
+        # The driver has taken its own copy of memory that is not page-locked when this returns.
+        driver.memcpy_htod_async(buffer, source, self._stream)
+
+    def read(self, buffer: Any, target: np.ndarray) -> None:
+        driver.memcpy_dtoh_async(target, buffer, self._stream)
+
+    def synchronize(self) -> None:
+        self._stream.synchronize()
+
+    def compile(self, source: str) -> Any:
+        cubin = nvrtc.cached_cubin(source, self._architecture)
+        try:
+            return driver.module_from_buffer(cubin)
+        except driver.Error as error:
+            raise DeviceError(
+                f"The driver, which is for CUDA {driver.get_driver_version() // 1000}, cannot load "
+                f"a compiled kernel ({error}). If NVRTC is of a later release, update the driver "
+                "or install the cuda-bindings and NVRTC packages that match it."
+            ) from error
+
+    def launcher(self, program: Any, name: str, scalar_types: Sequence[type | None]) -> Launcher:
+        codes = {None: "P", np.int64: "q", np.float64: "d"}
+        function = program.get_function(name).prepare([codes[kind] for kind in scalar_types])
+
+        def launch(groups: int, arguments: Sequence[Any]) -> None:
+            values = (0 if value is None else value for value in arguments)
+            function.prepared_async_call((groups, 1, 1), (GROUP, 1, 1), self._stream, *values)
+
+        return launch

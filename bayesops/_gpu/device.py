@@ -1,0 +1,123 @@
+"""What the host path needs from a back end."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, Protocol
+
+import numpy as np
+
+GROUP = 256  # threads in a group
+FULL_CARD = 1024  # groups that keep the largest cards busy; fixed, so that sums keep one order
+
+Launcher = Callable[[int, Sequence[Any]], None]  # takes a number of groups and the arguments
+Transform = Literal["forward", "inverse", "real_forward", "real_inverse"]
+
+
+class DeviceError(RuntimeError):
+    """A GPU cannot be used, has failed, or disagrees with the CPU."""
+
+
+@dataclass(frozen=True, slots=True)
+class Array:
+    """A C-contiguous array in device memory. An empty one has no buffer."""
+
+    buffer: Any
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    def reshape(self, *shape: int) -> "Array":
+        assert math.prod(shape) == self.size, (self.shape, shape)
+        return Array(self.buffer, shape, self.dtype)
+
+
+class Matrices(NamedTuple):
+    """Matrices inside an array. Steps count elements, and the row or the column step is 1."""
+
+    array: Array
+    row_step: int
+    column_step: int = 1
+    batch_step: int = 0
+    start: int = 0
+
+    @property
+    def T(self) -> "Matrices":
+        return self._replace(row_step=self.column_step, column_step=self.row_step)
+
+
+class Product(NamedTuple):
+    """`out = left @ right` for each of `batch` matrices, or `+=` with `accumulate`."""
+
+    left: Matrices
+    right: Matrices
+    out: Matrices  # its column step is 1
+    rows: int
+    columns: int
+    depth: int
+    batch: int = 1
+    accumulate: bool = False
+
+
+class MatmulLibrary(Protocol):
+    def multiply(self, product: Product) -> None: ...
+
+
+class FFTLibrary(Protocol):
+    def transform(
+        self,
+        kind: Transform,
+        length: int,
+        source: Array,
+        target: Array,
+        workspace: Callable[[int], Array],
+    ) -> None: ...
+
+
+class Device(ABC):
+    """One card with one in-order queue. Copies and launches return before they are done."""
+
+    description: str
+    capacity: int  # bytes that may be allocated in all
+    largest_buffer: int
+    errors: tuple[type[Exception], ...]  # what its driver and libraries raise
+    matmul_library: MatmulLibrary | None = None
+    fft_library: FFTLibrary | None = None
+
+    def activated(self) -> AbstractContextManager[None]:
+        """Let this thread use the device. Every other method is called inside it."""
+        return nullcontext()
+
+    @abstractmethod
+    def allocate(self, nbytes: int) -> Any:
+        """Return a buffer, which is freed with its last reference, or raise MemoryError."""
+
+    def allocate_host(self, nbytes: int) -> np.ndarray:
+        """Bytes on the host that the device copies to and from at full speed."""
+        return np.empty(nbytes, np.uint8)
+
+    @abstractmethod
+    def write(self, buffer: Any, source: np.ndarray) -> None: ...
+
+    @abstractmethod
+    def read(self, buffer: Any, target: np.ndarray) -> None: ...
+
+    @abstractmethod
+    def synchronize(self) -> None: ...
+
+    @abstractmethod
+    def compile(self, source: str) -> Any:
+        """Build a program, or load it from the disk cache."""
+
+    @abstractmethod
+    def launcher(self, program: Any, name: str, scalar_types: Sequence[type | None]) -> Launcher:
+        """A kernel of the program. A type of None marks a buffer, which may itself be None."""

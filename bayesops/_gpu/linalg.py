@@ -1,0 +1,71 @@
+"""Sums and matrix products on a device."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from bayesops._gpu.device import FULL_CARD, GROUP, Array, Product
+from bayesops._gpu.runtime import Kernels, Runtime, ceil_div, groups_for
+
+_SOURCE = Path(__file__).with_suffix(".cu")
+_TILE = 32
+
+
+def _kernels(gpu: Runtime, real: np.dtype) -> Kernels:
+    return gpu.kernels(_SOURCE, real, TILE=_TILE)
+
+
+def parts_to_fill_card(groups: int, length: int, least: int) -> int:
+    """Into how many parts, of `least` or more, to cut a long sum that has too few groups."""
+    return max(1, min(ceil_div(FULL_CARD, max(groups, 1)), length // least))
+
+
+def zeros(gpu: Runtime, shape: Sequence[int], dtype: Any) -> Array:
+    out = gpu.empty(shape, dtype)
+    _kernels(gpu, out.dtype).fill_zeros(groups_for(out.size), out, out.size)
+    return out
+
+
+def sum_rows(gpu: Runtime, source: Array, out: Array, accumulate: bool = False) -> Array:
+    """Sum an (outer, rows, columns) array over its rows, into `out` or on top of it."""
+    outer, rows, columns = source.shape
+    real = min(source.dtype, out.dtype)
+    width = min(32, 1 << (columns - 1).bit_length())
+    groups = outer * ceil_div(columns, width)
+    parts = parts_to_fill_card(groups, rows, least=8 * GROUP // width)
+
+    def launch(source: Array, out: Array, parts: int, accumulate: bool) -> None:
+        pointers = [(a, None) if a.dtype == real else (None, a) for a in (source, out)]
+        _kernels(gpu, real).sum_rows(
+            *(groups * parts, *pointers[0], *pointers[1]),
+            *(source.shape[1], columns, parts, width, accumulate),
+        )
+
+    if parts > 1:
+        partial = gpu.empty((outer, parts, columns), np.float64)
+        launch(source, partial, parts, False)
+        source = partial
+    launch(source, out, 1, accumulate)
+    return out
+
+
+def multiply(gpu: Runtime, product: Product) -> None:
+    """A batch of matrix products: by the vendor's library, or else by a tiled kernel."""
+    left, right, out, rows, columns, depth, batch, accumulate = product
+    if not rows * columns * batch:
+        return
+    if gpu.device.matmul_library and depth:
+        gpu.device.matmul_library.multiply(product)
+        gpu.totals["launches"] += 1
+        return
+    kernels = _kernels(gpu, out.array.dtype)
+    groups = batch * ceil_div(rows, _TILE) * ceil_div(columns, _TILE)
+    parts = parts_to_fill_card(groups, depth, least=4 * _TILE)
+    partial = gpu.empty((batch, parts, rows, columns), np.float64) if parts > 1 else None
+    target = (out.array, out.row_step, out.batch_step, out.start, rows, columns)
+    kernels.multiply(groups * parts, *left, *right, *target, depth, accumulate, partial, parts)
+    if partial is not None:
+        size = batch * rows * columns
+        kernels.add_parts(groups_for(size), partial, parts, *target, batch, accumulate)

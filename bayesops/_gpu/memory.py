@@ -1,0 +1,149 @@
+"""Device memory: buffers that are reused, and inputs that stay on the device between calls."""
+
+import ctypes
+import os
+from collections import Counter
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from bayesops._gpu.device import Array, Device, DeviceError
+
+_MOST_IDLE_BUFFERS = 128
+_MOST_RESIDENTS = 128
+
+_memcmp = ctypes.CDLL("msvcrt" if os.name == "nt" else None).memcmp
+_memcmp.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)
+
+
+class Origin(NamedTuple):
+    """Where an input comes from. If `fixed`, one key always stands for the same values."""
+
+    key: Hashable
+    fixed: bool = False
+
+
+@dataclass(slots=True)
+class _Resident:
+    array: Array
+    mirror: np.ndarray | None = None  # the bytes that the device holds, unless they cannot change
+
+
+def format_bytes(nbytes: int) -> str:
+    for unit, size in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if nbytes >= size:
+            return f"{nbytes / size:.1f} {unit}"
+    return f"{nbytes} bytes"
+
+
+class Memory:
+    """Lends buffers to one call at a time, and frees the least recently used when short."""
+
+    def __init__(self, device: Device, totals: Counter[str]) -> None:
+        self._device = device
+        self._totals = totals
+        self._allocated = 0
+        # Each of these is ordered from the least to the most recently used.
+        self._idle: list[Array] = []
+        self._residents: dict[Hashable, _Resident] = {}
+        # What the call in progress holds.
+        self._lent: list[Array] = []
+        self._inputs: dict[Hashable, _Resident] = {}
+
+    def spare(self) -> int:
+        """The most that the call in progress could still allocate."""
+        held = [*self._lent, *(resident.array for resident in self._inputs.values())]
+        return self._device.capacity - sum(array.nbytes for array in held)
+
+    def empty(self, shape: tuple[int, ...], dtype: Any) -> Array:
+        """An uninitialised array that lasts until `release`."""
+        array = self._take(Array(None, shape, np.dtype(dtype)))
+        self._lent.append(array)
+        return array
+
+    def upload(self, values: np.ndarray, origin: Origin) -> Array:
+        """The values on the device. They are sent only if it does not hold them already.
+
+        Anything but a fixed input is compared byte for byte: an address or an identity says
+        nothing about an array that was changed in place.
+        """
+        layout = Array(None, values.shape, values.dtype)
+        if not values.size:
+            return layout
+        key = (origin, values.shape, values.dtype)
+        resident = self._inputs.get(key) or self._residents.pop(key, None)
+        was_there = resident is not None
+        resident = self._inputs[key] = resident or _Resident(self._take(layout))
+        if origin.fixed and was_there:
+            return resident.array
+
+        source = np.ascontiguousarray(values).reshape(-1).view(np.uint8)
+        if not origin.fixed:
+            if resident.mirror is None:
+                resident.mirror = self._device.allocate_host(source.size)
+            elif not _memcmp(source.ctypes.data, resident.mirror.ctypes.data, source.size):
+                return resident.array
+            resident.mirror[:] = source
+            source = resident.mirror
+        self._device.write(resident.array.buffer, source)
+        self._totals["bytes uploaded"] += source.size
+        return resident.array
+
+    def release(self, succeeded: bool) -> None:
+        """End a call. After a failure, nobody knows which of its uploads arrived."""
+        self._idle += (array for array in self._lent if array.size)
+        if succeeded:
+            self._residents |= self._inputs
+        else:
+            self._idle += (resident.array for resident in self._inputs.values())
+        self._lent, self._inputs = [], {}
+        while len(self._residents) > _MOST_RESIDENTS:
+            self._retire_oldest_resident()
+        while len(self._idle) > _MOST_IDLE_BUFFERS:
+            self._free_oldest()
+
+    def _take(self, layout: Array) -> Array:
+        nbytes = layout.nbytes
+        if not nbytes:
+            return layout
+        if nbytes > min(self.spare(), self._device.largest_buffer):
+            raise self._refusal(layout)
+        for position in reversed(range(len(self._idle))):
+            if self._idle[position].nbytes == nbytes:
+                return Array(self._idle.pop(position).buffer, layout.shape, layout.dtype)
+        while self._allocated + nbytes > self._device.capacity and self._free_oldest():
+            pass
+        while True:
+            try:
+                buffer = self._device.allocate(nbytes)
+                break
+            except MemoryError:
+                if not self._free_oldest():
+                    raise self._refusal(layout, "Other programs hold the rest. ") from None
+        self._allocated += nbytes
+        self._totals["allocations"] += 1
+        return Array(buffer, layout.shape, layout.dtype)
+
+    def _retire_oldest_resident(self) -> None:
+        self._idle.append(self._residents.pop(next(iter(self._residents))).array)
+
+    def _free_oldest(self) -> bool:
+        if not self._idle and self._residents:
+            self._retire_oldest_resident()
+        if not self._idle:
+            return False
+        self._allocated -= self._idle.pop(0).nbytes
+        return True
+
+    def _refusal(self, layout: Array, note: str = "") -> DeviceError:
+        device = self._device
+        return DeviceError(
+            f"Out of memory on {device.description}: a {layout.dtype} array of shape "
+            f"{layout.shape} needs {format_bytes(layout.nbytes)}, on top of "
+            f"{format_bytes(device.capacity - self.spare())} for the op's other arrays. The device "
+            f"offers {format_bytes(device.capacity)} in all, and at most "
+            f"{format_bytes(min(device.largest_buffer, device.capacity))} for one array. {note}"
+            'Use float32, minibatches or device="cpu".'
+        )

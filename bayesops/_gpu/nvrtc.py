@@ -1,0 +1,95 @@
+"""Compile CUDA C with NVRTC, which needs neither a toolkit nor a driver."""
+
+import hashlib
+import os
+import uuid
+import warnings
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+from bayesops._gpu.device import DeviceError
+from bayesops._gpu.source import cache_folder
+
+INSTALL_HINT = (
+    'Install the "cuda" extra, with `pip install ".[cuda]"` in the bayesops folder, or use '
+    'device="cpu".'
+)
+
+
+def _call(function: str, *arguments: Any) -> list[Any]:
+    try:
+        from cuda.bindings import nvrtc
+
+        status, *results = getattr(nvrtc, function)(*arguments)
+    except (ImportError, RuntimeError) as error:
+        reason = str(error).partition("\n")[0]
+        raise DeviceError(f'device="cuda" needs NVRTC ({reason}). {INSTALL_HINT}') from error
+    if status:
+        raise DeviceError(f"{function} failed with {status.name}.")
+    return results
+
+
+def require_support(architecture: int) -> None:
+    """Raise unless NVRTC can compile for a compute capability, such as 90."""
+    [supported] = _call("nvrtcGetSupportedArchs")
+    if architecture not in supported:
+        major, minor = _call("nvrtcVersion")
+        raise DeviceError(
+            f"NVRTC {major}.{minor} compiles for sm_{min(supported)} to sm_{max(supported)}, but "
+            f"this card is sm_{architecture}. Install the cuda-bindings and NVRTC packages of "
+            f"{'an older' if architecture < min(supported) else 'a newer'} CUDA release."
+        )
+
+
+def _fetch(program: Any, item: str) -> bytes:
+    [size] = _call(f"nvrtcGet{item}Size", program)
+    content = bytearray(size)
+    _call(f"nvrtcGet{item}", program, content)
+    return bytes(content)
+
+
+def compile_cubin(source: str, architecture: int, flags: Sequence[str] = ()) -> tuple[bytes, str]:
+    """Return the machine code and the compiler's log."""
+    options = [flag.encode() for flag in (f"--gpu-architecture=sm_{architecture}", *flags)]
+    [program] = _call("nvrtcCreateProgram", source.encode(), b"kernels.cu", 0, [], [])
+    try:
+        try:
+            _call("nvrtcCompileProgram", program, len(options), options)
+        except DeviceError as error:
+            raise DeviceError(f"{error}\n{_log(program)}") from None
+        return _fetch(program, "CUBIN"), _log(program)
+    finally:
+        _call("nvrtcDestroyProgram", program)
+
+
+def _log(program: Any) -> str:
+    return _fetch(program, "ProgramLog").rstrip(b"\0").decode(errors="replace")
+
+
+def cached_cubin(source: str, architecture: int) -> bytes:
+    """The machine code, kept on disk with its source beside it.
+
+    A checksum ends the file, as a driver does not check the length of what it is given.
+    """
+    key = hashlib.sha256(repr((source, _call("nvrtcVersion"))).encode()).hexdigest()[:32]
+    path = cache_folder() / f"{key}.sm_{architecture}.cubin"
+    with suppress(OSError):
+        stored = path.read_bytes()
+        if hashlib.sha256(stored[:-32]).digest() == stored[-32:]:
+            return stored[:-32]
+    cubin, _ = compile_cubin(source, architecture)
+    files = {path.with_suffix(".cu"): source.encode(), path: cubin + hashlib.sha256(cubin).digest()}
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        for target, content in files.items():
+            partial = path.with_name(f"{uuid.uuid4().hex}.tmp")
+            partial.write_bytes(content)
+            os.replace(partial, target)
+    except OSError as error:
+        warnings.warn(
+            f"Kernels cannot be kept in {path.parent} ({error.strerror}), so every run compiles "
+            "them again. Set BAYESOPS_CACHE_DIR to a folder that you can write to.",
+            stacklevel=2,
+        )
+    return cubin

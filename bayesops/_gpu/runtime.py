@@ -1,0 +1,129 @@
+"""The host path: upload, launch and download, with one wait for each call."""
+
+import threading
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from bayesops._gpu.device import GROUP, Array, Device, DeviceError
+from bayesops._gpu.memory import Memory, Origin
+from bayesops._gpu.source import Source
+
+_MOST_GROUPS = 2**31 - 1
+
+
+def ceil_div(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def groups_for(count: int) -> int:
+    """How many groups a kernel with `FOR_EACH(i, count)` should get."""
+    return min(ceil_div(count, GROUP), 2**20)
+
+
+class Kernels:
+    """The kernels of one source, as attributes: `kernels.name(groups, *arguments)`."""
+
+    def __init__(self, device: Device, source: Source, totals: Counter[str]) -> None:
+        self._device = device
+        self._source = source
+        self._totals = totals
+        self._program = device.compile(source.text())
+
+    def __getattr__(self, name: str) -> Callable[..., None]:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        parameters = self._source.parameters(name)
+        dtypes = [np.dtype(p.dtype) if p.dtype else None for p in parameters]
+        scalar_types = [None if p.is_array else np.dtype(p.dtype).type for p in parameters]
+        launcher = self._device.launcher(self._program, name, scalar_types)
+
+        def launch(groups: int, *arguments: Any) -> None:
+            values = []
+            for parameter, dtype, value in zip(parameters, dtypes, arguments, strict=True):
+                if parameter.is_array and value is not None:
+                    if dtype is not None and value.dtype != dtype:
+                        raise TypeError(f"{name} takes {parameter}, but got {value.dtype}.")
+                    value = value.buffer
+                values.append(value)
+            if groups > _MOST_GROUPS:
+                raise DeviceError(f"{name} needs {groups} groups; the limit is {_MOST_GROUPS}.")
+            if groups:
+                launcher(groups, values)
+                self._totals["launches"] += 1
+
+        setattr(self, name, launch)
+        return launch
+
+
+class Runtime:
+    """A device with its memory and kernels. Threads take turns, a whole call at a time."""
+
+    def __init__(self, name: str, device: Device) -> None:
+        self.name = name
+        self.device = device
+        self.totals: Counter[str] = Counter()  # launches, waits, allocations and bytes so far
+        self.memory = Memory(device, self.totals)
+        self._kernels: dict[Source, Kernels] = {}
+        self._staging = np.empty(0, np.uint8)
+        self._lock = threading.Lock()
+
+    def call(
+        self,
+        function: Callable[..., Sequence[Array]],
+        inputs: Sequence[np.ndarray],
+        origins: Sequence[Origin] | None = None,
+    ) -> tuple[np.ndarray, ...]:
+        """Return `function(self, *inputs)`, which takes and gives arrays on the device."""
+        origins = origins or [Origin(position) for position in range(len(inputs))]
+        try:
+            with self._lock, self.device.activated():
+                succeeded = False
+                try:
+                    arrays = map(self.memory.upload, inputs, origins)
+                    outputs = self._download(function(self, *arrays))
+                    succeeded = True
+                    return outputs
+                finally:
+                    if not succeeded:
+                        with suppress(*self.device.errors):
+                            self.device.synchronize()  # queued work may still use the buffers
+                    self.memory.release(succeeded)
+        except self.device.errors as error:
+            raise DeviceError(
+                f"{self.name} ({self.device.description}) failed: {error}. Restart Python, since "
+                "a device may not recover, and run `bayesops doctor`."
+            ) from error
+
+    def empty(self, shape: Sequence[int], dtype: Any) -> Array:
+        """An uninitialised array, which lasts until the end of the call."""
+        return self.memory.empty(tuple(shape), dtype)
+
+    def kernels(self, path: Path, real: np.dtype, **macros: int) -> Kernels:
+        """The kernels of a file, compiled on first use."""
+        choices = tuple((name, int(value)) for name, value in macros.items())
+        source = Source(path, f"float{8 * real.itemsize}", choices)
+        if source not in self._kernels:
+            self._kernels[source] = Kernels(self.device, source, self.totals)
+        return self._kernels[source]
+
+    def _download(self, arrays: Sequence[Array]) -> tuple[np.ndarray, ...]:
+        """Copies into ordinary memory would each wait, so all pass through one staging area."""
+        spans = [8 * ceil_div(array.nbytes, 8) for array in arrays]
+        if self._staging.size < sum(spans):
+            self._staging = self.device.allocate_host(sum(spans))
+        views, start = [], 0
+        for array, span in zip(arrays, spans, strict=True):
+            view = self._staging[start : start + array.nbytes]
+            if array.size:
+                self.device.read(array.buffer, view)
+                self.totals["bytes downloaded"] += view.size
+            views.append(view.view(array.dtype).reshape(array.shape))
+            start += span
+        self.device.synchronize()
+        self.totals["waits"] += 1
+        return tuple(np.array(view) for view in views)

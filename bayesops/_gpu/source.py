@@ -1,0 +1,58 @@
+"""Kernel files: their full text, and the parameters that their kernels declare."""
+
+import os
+import re
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+import platformdirs
+
+from bayesops._gpu.device import GROUP
+
+_PRELUDE = Path(__file__).with_name("prelude.h")
+_KERNEL = re.compile(r"^KERNEL (\w+)\(([^)]*)\)", re.MULTILINE)
+_PARAMETER = re.compile(r"GLOBAL (?:const )?(real|double|i64|void)\* (\w+)|(double|i64) (\w+)")
+
+
+class Parameter(NamedTuple):
+    name: str
+    dtype: str | None  # None for `void*`
+    is_array: bool
+
+
+class Source(NamedTuple):
+    """A kernel file with a choice of `real` and of its other macros."""
+
+    path: Path
+    real: str
+    macros: tuple[tuple[str, int], ...] = ()
+
+    def text(self) -> str:
+        real = {"float32": "float", "float64": "double"}[self.real]
+        macros = (("real", real), ("GROUP", GROUP), *self.macros)
+        header = "".join(f"#define {name} {value}\n" for name, value in macros)
+        return f'{header}{_read(_PRELUDE)}#line 1 "{self.path.name}"\n{_read(self.path)}'
+
+    def parameters(self, kernel: str) -> list[Parameter]:
+        """Read from the source, since a driver takes a wrongly typed argument without a word."""
+        dtypes = {"real": self.real, "double": "float64", "i64": "int64", "void": None}
+        parameters = []
+        for declaration in dict(_KERNEL.findall(_read(self.path)))[kernel].split(","):
+            match = _PARAMETER.fullmatch(declaration.strip())
+            if not match:
+                raise TypeError(f"{kernel} declares {declaration.strip()!r}, an unknown type.")
+            element, array, scalar, name = match.groups()
+            parameters.append(Parameter(array or name, dtypes[element or scalar], bool(array)))
+        return parameters
+
+
+@cache
+def _read(path: Path) -> str:
+    return path.read_text(encoding="utf-8")
+
+
+def cache_folder() -> Path:
+    """Where compiled kernels are kept."""
+    root = os.environ.get("BAYESOPS_CACHE_DIR") or platformdirs.user_cache_dir("bayesops")
+    return Path(root) / "kernels"

@@ -1,0 +1,124 @@
+"""Run a fused op on a GPU, after checking it there against the CPU kernel.
+
+The `gpu.py` beside an op's module has `run(op, gpu, *arrays)`, which takes and returns arrays on
+the device. It may also have `example(op, rng)`, if not any small positive inputs will do.
+"""
+
+import hashlib
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+from pytensor.graph import Apply, Constant
+from pytensor.graph.traversal import graph_inputs
+
+from bayesops._gpu.device import DeviceError
+from bayesops._gpu.memory import Origin
+from bayesops._gpu.registry import get_runtime
+from bayesops.ops._shapes import check_shapes
+
+_TOLERANCES = {"float32": 1e-3, "float64": 1e-9}  # relative to an output's largest entry
+
+
+@cache
+def _launches(op_type: type) -> Any:
+    name = f"{op_type.__module__.rpartition('.')[0]}.gpu"
+    try:
+        return import_module(name)
+    except ModuleNotFoundError as error:
+        if error.name != name:
+            raise
+        raise DeviceError(f'{op_type.__name__} has no GPU kernel. Pass device="cpu".') from None
+
+
+def _run(
+    op: Any, arrays: Sequence[np.ndarray], origins: Sequence[Origin]
+) -> tuple[np.ndarray, ...]:
+    return get_runtime(op.device).call(partial(_launches(type(op)).run, op), arrays, origins)
+
+
+def _any_example(op: Any, rng: np.random.Generator) -> list[np.ndarray]:
+    lengths: dict[str | int, int] = {}
+    shapes = [
+        [a if isinstance(a, int) else lengths.setdefault(a, 3 + len(lengths)) for a in axes]
+        for axes in op.input_axes().values()
+    ]
+    return [rng.uniform(0.2, 1.0, shape) for shape in shapes]
+
+
+@cache
+def compare_with_cpu(op: Any, dtypes: tuple[str, ...]) -> float:
+    """Run one small case on the op's device and on the CPU. Return the gap, or raise."""
+    example = getattr(_launches(type(op)), "example", _any_example)(op, np.random.default_rng(0))
+    arrays = [np.asarray(array).astype(dtype) for array, dtype in zip(example, dtypes, strict=True)]
+    outputs = _run(op, arrays, [Origin(("example", n)) for n in range(len(arrays))])
+    doubles = [array.astype(np.float64) if array.dtype.kind == "f" else array for array in arrays]
+    largest = 0.0
+    for found, expected in zip(outputs, op.with_props(device="cpu").run(*doubles), strict=True):
+        gap = np.inf
+        if found.shape == expected.shape:
+            gap = np.abs(found - expected).max(initial=0) / np.abs(expected).max(initial=1e-3)
+        if not gap <= _TOLERANCES[found.dtype.name]:
+            raise DeviceError(
+                f"{type(op).__name__} in {found.dtype} gives wrong results on {op.device} "
+                f"({get_runtime(op.device).device.description}): on a small test case it differs "
+                f"from the CPU by {gap:.1e} of the largest value. Update the driver or use "
+                'device="cpu", and report this with the output of `bayesops doctor`.'
+            )
+        largest = max(largest, float(gap))
+    return largest
+
+
+def run(op: Any, arrays: Sequence[np.ndarray]) -> tuple[np.ndarray, ...]:
+    """Compute the outputs, knowing nothing of the graph that the arrays come from."""
+    compare_with_cpu(op, tuple(array.dtype.name for array in arrays))
+    return _run(op, arrays, [Origin(name) for name in op.input_axes()])
+
+
+def _origin(name: str, variable: Any) -> Origin:
+    if isinstance(variable, Constant):
+        return Origin(hashlib.sha256(np.ascontiguousarray(variable.data)).hexdigest(), fixed=True)
+    # Nodes that read the same data share its place on the device, and others keep apart.
+    sources = {root.name for root in graph_inputs([variable]) if root.name}
+    return Origin((name, *sorted(sources)))
+
+
+class NodeCall:
+    """One node of a compiled graph. Its constants go to the device once and are never reread."""
+
+    def __init__(self, node: Apply) -> None:
+        self._op = node.op
+        self._checked_shapes: list[tuple[int, ...]] = []
+        self.origins = list(map(_origin, node.op.input_axes(), node.inputs))
+        self.failure: Exception | None = None  # one that has yet to reach the user
+        # Now, while errors reach the user directly and before a sampler starts its threads.
+        compare_with_cpu(node.op, tuple(variable.dtype for variable in node.inputs))
+
+    def __call__(self, *arrays: np.ndarray) -> tuple[np.ndarray, ...]:
+        if self.failure:
+            raise DeviceError(f"Stopped after an earlier error: {self.failure}")
+        shapes = [array.shape for array in arrays]
+        if shapes != self._checked_shapes:
+            check_shapes(self._op.input_axes(), shapes)
+            self._checked_shapes = shapes
+        return _run(self._op, arrays, self.origins)
+
+
+def make_thunk(node: Apply, storage_map: Any, compute_map: Any) -> Callable[[], None]:
+    """The node as the C and Python linkers run it."""
+    call = NodeCall(node)
+    inputs = [storage_map[variable] for variable in node.inputs]
+    outputs = [storage_map[variable] for variable in node.outputs]
+    computed = [compute_map[variable] for variable in node.outputs] if compute_map else []
+
+    def thunk() -> None:
+        arrays = (np.asarray(c[0], v.dtype) for c, v in zip(inputs, node.inputs, strict=True))
+        for cell, output in zip(outputs, call(*arrays), strict=True):
+            cell[0] = output
+        for flag in computed:
+            flag[0] = True
+
+    vars(thunk).update(inputs=inputs, outputs=outputs, lazy=False)
+    return thunk
