@@ -153,11 +153,14 @@ class _Span:
         self.builder, self.width = builder, width
         self.kind = ir.VectorType(context.get_data_type(array_type.dtype), width)
         self.align = array_type.dtype.bitwidth // 8
-        item = cgutils.get_item_pointer(
-            context, builder, array_type, array, index, boundscheck=context.enable_boundscheck
-        )
+        item = cgutils.get_item_pointer(context, builder, array_type, array, index)
         self.pointer = builder.bitcast(item, self.kind.as_pointer())
-        self.remaining = builder.sub(cgutils.unpack_tuple(builder, array.shape)[-1], index[-1])
+        *leading, length = cgutils.unpack_tuple(builder, array.shape)
+        self.remaining = builder.sub(length, index[-1])
+        if context.enable_boundscheck:
+            # The last axis may be overrun, since those lanes are masked.
+            for axis, limit in enumerate([*leading, INTEGER(2**62)]):
+                cgutils.do_boundscheck(context, builder, index[axis], limit, axis)
         self.whole = builder.icmp_signed(">=", self.remaining, INTEGER(width))
 
     def masked(self, operation: str, returns: Any, before: list[Any], after: list[Any]) -> Any:
@@ -227,6 +230,41 @@ def store(typing_context: Any, array: Any, index: Any, vector: Any) -> Any:
                 builder.store(value, span.pointer, align=span.align)
             with partial:
                 span.masked("store", ir.VoidType(), [value], [])
+        return context.get_dummy_value()
+
+    return types.void(array, index, vector), codegen
+
+
+def _whole_span(context: Any, builder: Any, signature: Any, values: Any, width: int) -> _Span:
+    span = _Span(context, builder, signature, values, width)
+    if context.enable_boundscheck:
+        with cgutils.if_unlikely(builder, builder.not_(span.whole)):
+            context.call_conv.return_user_exc(builder, IndexError, ("vector is out of bounds",))
+    return span
+
+
+@intrinsic(prefer_literal=True)
+def load_whole(typing_context: Any, array: Any, index: Any, width: Any) -> Any:
+    """`load` from float64 scratch that is padded to whole vectors: no test for the end."""
+    if not (isinstance(width, types.IntegerLiteral) and _indexes(array, index)):
+        return None
+
+    def codegen(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        span = _whole_span(context, builder, signature, values, width.literal_value)
+        return builder.load(span.pointer, align=span.align)
+
+    return Vector(width.literal_value)(array, index, width), codegen
+
+
+@intrinsic
+def store_whole(typing_context: Any, array: Any, index: Any, vector: Any) -> Any:
+    """The counterpart of `load_whole`."""
+    if not (isinstance(vector, Vector) and _indexes(array, index)):
+        return None
+
+    def codegen(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        span = _whole_span(context, builder, signature, values, vector.width)
+        builder.store(values[2], span.pointer, align=span.align)
         return context.get_dummy_value()
 
     return types.void(array, index, vector), codegen

@@ -9,7 +9,7 @@ import math
 from bayesops._cpu.lanes import Lanes
 from bayesops._cpu.simd import lanewise
 
-_LN2 = math.log(2.0)
+LN2 = math.log(2.0)
 _LN2_HIGH = float.fromhex("0x1.62e42fee00000p-1")  # short, so that k times it is exact
 _LN2_LOW = 1.9082149292705877e-10
 _EXPONENT = 0x7FF << 52
@@ -33,11 +33,10 @@ _DIGAMMA_SERIES = tuple(-b / (2 * n) for n, b in enumerate(_BERNOULLI, 1))
 SHIFT = 8.0  # from here on the series are exact to rounding
 
 
-def _reduced_exp(x: Lanes) -> tuple[Lanes, Lanes]:
-    """(m, k) with exp(x) = m 2^k, and k + 1023 in the low bits of the second."""
-    rounded = x.fma(1 / _LN2, _ROUNDER + 1023)
-    k = rounded - (_ROUNDER + 1023)
-    return k.fma(-_LN2_LOW, k.fma(-_LN2_HIGH, x)).polynomial(_EXP), rounded
+def _octaves(x: Lanes) -> tuple[Lanes, Lanes]:
+    """k = round(x / log(2)), and a float with k + 1023 in its low bits."""
+    rounded = x.fma(1 / LN2, _ROUNDER + 1023)
+    return rounded - (_ROUNDER + 1023), rounded
 
 
 def _power_of_two(rounded: Lanes) -> Lanes:
@@ -46,14 +45,17 @@ def _power_of_two(rounded: Lanes) -> Lanes:
 
 @lanewise
 def fast_exp(x: Lanes) -> Lanes:
-    """`exp` that gives 0 below about -708.7, where results are subnormal, and inf above 709.5."""
-    mantissa, rounded = _reduced_exp(x.at_least(-709.0).at_most(710.0))
-    return mantissa * _power_of_two(rounded)
+    """`exp` to within the effect of rounding x; 0 below -708.8, and inf above 709.4."""
+    x = x.at_least(-709.0).at_most(710.0)
+    k, rounded = _octaves(x)
+    return k.fma(-LN2, x).polynomial(_EXP) * _power_of_two(rounded)
 
 
 @lanewise
 def exp(x: Lanes) -> Lanes:
-    mantissa, rounded = _reduced_exp(x.at_least(-746.0).at_most(710.0))
+    x = x.at_least(-746.0).at_most(710.0)
+    k, rounded = _octaves(x)
+    mantissa = k.fma(-_LN2_LOW, k.fma(-_LN2_HIGH, x)).polynomial(_EXP)
     # Two factors reach the subnormal and the largest numbers, which one 2^k cannot.
     shift = (x < 0.0).select(-64.0, 64.0)
     return mantissa * _power_of_two(rounded - shift) * (x < 0.0).select(2.0**-64, 2.0**64)
@@ -75,9 +77,13 @@ def scale_to_meet(small: Lanes, large: Lanes) -> tuple[Lanes, Lanes]:
     return _exponent_value(bits, 0), (small.to_bits() + (bits & _EXPONENT)).to_float()
 
 
+def log_of_ratio(s: Lanes) -> Lanes:
+    """log((1 + s) / (1 - s)) for |s| <= 0.2."""
+    return s * (s * s).polynomial(_ATANH)
+
+
 def log_from_parts(k: Lanes, s: Lanes) -> Lanes:
-    """log(2^k (1 + s) / (1 - s)). Apart, so that a caller can share the division behind s."""
-    return s.fma((s * s).polynomial(_ATANH), k * _LN2)
+    return k.fma(LN2, log_of_ratio(s))
 
 
 @lanewise

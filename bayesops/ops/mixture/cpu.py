@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numba.extending import overload
 
+from bayesops._cpu.blas import multiply
 from bayesops._cpu.jit import kernel, subroutine
 from bayesops._cpu.simd import WIDE
 from bayesops.ops.mixture import layout, memo, noise, products
@@ -120,17 +121,18 @@ def _finish_partials(
 
 
 @subroutine
-def _by_source(array: np.ndarray, sources: int) -> np.ndarray:
-    """(J, samples, n) as one matrix for each of `sources` bases."""
-    return array.reshape(sources, array.shape[0] * array.shape[1] // sources, array.shape[2])
+def _for_basis(array: np.ndarray, basis: np.ndarray, b: int, columns: int) -> np.ndarray:
+    """The rows of a (J, samples, n) array that go with basis b, as a matrix."""
+    rows = array.shape[0] * array.shape[1] // len(basis)
+    return array.reshape(len(basis), rows, array.shape[2])[b, :, :columns]
 
 
 @subroutine
 def _block(
     problem: Problem, block: Block, out: Results, first: int, count: int, dispersion_summary: Any
 ) -> None:
-    basis, (sources, _, rank) = problem.basis, block.latents.shape
-    by_blas = rank > BLAS_ABOVE_RANK and block.profiles.size > 0
+    basis, genes, (sources, _, rank) = problem.basis, problem.counts.shape[1], block.latents.shape
+    by_blas = rank > BLAS_ABOVE_RANK
     if not problem.common_profiles:
         for j in range(sources):
             for i in range(block.latents.shape[1]):
@@ -138,9 +140,13 @@ def _block(
                     block.latents[j, i, k] = problem.latents[first + i, j, k] if i < count else 0.0
                     block.latents_partial[j, i, k] = 0.0
         for b in range(len(basis) if by_blas else 0):
-            logits = _by_source(block.profiles, len(basis))[b]
-            np.dot(_by_source(block.latents, len(basis))[b], basis[b], logits)
-        products.exponentiate(problem, block, first, count, not by_blas)
+            latents = _for_basis(block.latents, basis, b, rank)
+            logits = _for_basis(block.profiles, basis, b, genes)
+            multiply(logits, latents, basis[b], False, False, False)
+        if by_blas:
+            products.exponentiate(problem, block, first, count)
+        else:
+            products.multiply_and_exponentiate(problem, block, first)
 
     for i in range(count):
         if len(problem.dispersion) > 1:
@@ -156,12 +162,13 @@ def _block(
     elif problem.wanted & (OFFSET | LATENTS | BASIS):
         products.pull_back(problem, block, out, first, count, not by_blas)
         for b in range(len(basis) if by_blas else 0):
-            cotangents = _by_source(block.profiles, len(basis))[b]
+            cotangents = _for_basis(block.profiles, basis, b, genes)
             if problem.wanted & LATENTS:
-                np.dot(cotangents, basis[b].T, _by_source(block.latents_partial, len(basis))[b])
+                partial = _for_basis(block.latents_partial, basis, b, rank)
+                multiply(partial, cotangents, basis[b], False, True, False)
             if problem.wanted & BASIS:
-                latents = _by_source(block.latents, len(basis))[b]
-                _accumulate(out.basis, b, np.dot(latents.T, cotangents).reshape(-1))
+                latents = _for_basis(block.latents, basis, b, rank)
+                multiply(out.basis[b], latents, cotangents, True, False, True)
         for i in range(count if problem.wanted & LATENTS else 0):
             for j in range(sources):
                 for k in range(rank):
@@ -192,7 +199,7 @@ def _allocate_block(problem: Problem, samples: int) -> Block:
     padded = -(-genes // WIDE) * WIDE
     rows = 1 if problem.common_profiles else samples
     return Block(
-        _aligned((sources, rows, genes)),
+        _aligned((sources, rows, padded)),
         np.empty((sources, rows)),
         _aligned((1, samples, padded))[0],
         np.empty((sources, samples)),
@@ -201,6 +208,7 @@ def _allocate_block(problem: Problem, samples: int) -> Block:
         np.empty((sources, samples, rank)),
         _aligned((1, noise.TABLE_ROWS, padded if problem.overdispersed else 0))[0],
         _aligned((1, 1, padded))[0, 0],
+        _aligned((1, 1, noise.TILE_SCRATCH))[0, 0],
         np.empty((sources + 1, genes)),
     )
 

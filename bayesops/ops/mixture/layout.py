@@ -5,11 +5,13 @@ from typing import NamedTuple
 import numpy as np
 
 from bayesops._cpu.jit import subroutine
+from bayesops._cpu.simd import REGISTER
 
 PARAMETERS = ("weights", "offset", "latents", "basis", "dispersion", "exposure")
 WEIGHTS, OFFSET, LATENTS, BASIS, DISPERSION, EXPOSURE = (1 << i for i in range(len(PARAMETERS)))
 
 TILE = 512  # genes that a stage finishes while they are in the first-level cache
+PAIR = 2 * REGISTER  # lanes for loops that need many registers
 GROUP = 4  # samples whose products share registers
 BLAS_ABOVE_RANK = 40
 # Inside these bounds nothing in the vector path overflows or loses digits to underflow.
@@ -48,6 +50,7 @@ class Block(NamedTuple):
     """Scratch for a few samples. u is the derivative of logp with respect to the mixture w.
 
     The cotangent of source j's logits is profiles[j] * (gain[j] * u - baseline[j]).
+    Rows of genes are padded to whole vectors, with profiles of zero.
     """
 
     profiles: np.ndarray  # (J, samples or 1, G): exp(logits)
@@ -59,6 +62,7 @@ class Block(NamedTuple):
     latents_partial: np.ndarray  # (J, samples, K)
     dispersion_table: np.ndarray  # (columns of noise.py, G)
     dispersion_slope: np.ndarray  # (G,): dispersion times the partial's mean-dependent part
+    tile: np.ndarray  # what noise.py keeps of one tile
     logs: np.ndarray  # (J + 1, G), touched by the log-space path only
 
 

@@ -59,6 +59,7 @@ def mixture_terms_in_log_space(
 
     # d logp / d w = (c damping + extra) / w - exposure damping, with damping = 1 / (1 + x).
     damping, logp, reads_slope, mean_slope = block.u[i], 0.0, 0.0, 0.0
+    damping[genes:] = 0.0
     for g in range(genes):
         c, log_w = problem.counts[s, g], logs[-1, g]
         damping[g], log_odds = 1.0, log_w

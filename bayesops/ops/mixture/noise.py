@@ -12,14 +12,28 @@ import numpy as np
 
 from bayesops._cpu import special
 from bayesops._cpu.lanes import Lanes
-from bayesops._cpu.simd import WIDE, fma, full, lanewise, load, load_padded, store, total
-from bayesops._cpu.special import SHIFT, fast_log, fast_log1p
-from bayesops.ops.mixture.layout import DISPERSION, LARGEST, SMALLEST, TILE, Block, Problem, stage
+from bayesops._cpu.simd import (
+    WIDE,
+    fma,
+    full,
+    lanewise,
+    load,
+    load_padded,
+    load_whole,
+    store,
+    store_whole,
+    total,
+)
+from bayesops._cpu.special import LN2, SHIFT, fast_log, fast_log1p
+from bayesops.ops.mixture.layout import DISPERSION, PAIR, SMALLEST, TILE, Block, Problem, stage
 from bayesops.ops.mixture.memo import PROJECTION, absorb
 
 # Rows of the dispersion table. R is r + SHIFT.
 PHI, SIZE, INVERSE_R, LOG_R, LGAMMA_ORIGIN, DIGAMMA_ORIGIN = range(6)
 TABLE_ROWS = 6
+# Stretches of the tile scratch, staggered so that they do not compete for cache sets.
+_C, _W, _UP, _UP_OCTAVES, _DOWN, TILE_SCRATCH = (n * (TILE + 64) for n in range(6))
+_ALARM = 1e120
 _FLOOR = 1e-200  # added to w, so that a zero count at w = 0 needs no special case
 
 
@@ -61,7 +75,7 @@ def tabulate_dispersion(dispersion: np.ndarray, row: int, table: np.ndarray) -> 
         else:
             column = _table_column(load_padded(dispersion, (row, g), WIDE, 1.0))
         for i in range(TABLE_ROWS):
-            store(table, (i, g), column[i])
+            store_whole(table, (i, g), column[i])
     return least, greatest, fingerprint
 
 
@@ -71,17 +85,17 @@ def gamma_terms(problem: Problem, block: Block, s: int, partial: np.ndarray, row
     table, sums = block.dispersion_table, full(0.0, WIDE)
     scale = problem.cotangent[s] if row >= 0 else 0.0
     for g in range(0, problem.counts.shape[1], WIDE):
-        r = load(table, (SIZE, g), WIDE)
+        r = load_whole(table, (SIZE, g), WIDE)
         value, derivative = _gamma_terms(
             load(problem.counts, (s, g), WIDE),
             r,
-            load(table, (INVERSE_R, g), WIDE),
-            load(table, (LOG_R, g), WIDE),
+            load_whole(table, (INVERSE_R, g), WIDE),
+            load_whole(table, (LOG_R, g), WIDE),
         )
-        sums += value - load(table, (LGAMMA_ORIGIN, g), WIDE)
+        sums += value - load_whole(table, (LGAMMA_ORIGIN, g), WIDE)
         if row >= 0:
-            derivative = load(table, (DIGAMMA_ORIGIN, g), WIDE) - derivative
-            slope = fma(r, derivative, load(block.dispersion_slope, g, WIDE))
+            derivative = load_whole(table, (DIGAMMA_ORIGIN, g), WIDE) - derivative
+            slope = fma(r, derivative, load_whole(block.dispersion_slope, g, WIDE))
             store(partial, (row, g), fma(slope, r * scale, load(partial, (row, g), WIDE)))
     return total(sums)
 
@@ -104,71 +118,116 @@ def factorial_terms(problem: Problem, s: int) -> float:
     return math.lgamma(total(reads) + 1.0) - total(logs)
 
 
-@lanewise(outputs=3)
-def _negative_binomial(c: Lanes, w: Lanes, exposure: Lanes, phi: Lanes) -> Any:
-    """log(1 + x), log(1 + 1/x) and u."""
-    mean = w * exposure
-    x = mean * phi
-    t = x + 1.0
+# A logarithm is taken in two loops, k and s and then the polynomial: one long chain of
+# dependent instructions would leave the processor idle.
+@lanewise(outputs=2)
+def _log_parts(w: Lanes) -> Any:
+    k, power = special.nearest_power_of_two(w)
+    return k, (w - power) / (w + power)
+
+
+@lanewise(outputs=4)
+def _log1p_parts(x: Lanes, t: Lanes) -> Any:
+    """Those of log(1 + x) and of log(1 + 1/x), where t is 1 + x."""
     k, power = special.nearest_power_of_two(t)
     m, scaled = special.scale_to_meet(x, t)
-    first, second = t + power, t + scaled
-    inverse = 1.0 / (first * second)
-    return (
-        special.log_from_parts(k, (x + (1.0 - power)) * (second * inverse)),
-        special.log_from_parts(m, (1.0 + (x - scaled)) * (first * inverse)),
-        (c - mean) / (w * t),
-    )
+    return k, (x + (1.0 - power)) / (t + power), m, (1.0 + (x - scaled)) / (t + scaled)
+
+
+_log_of_ratio = lanewise(special.log_of_ratio)
+_log_from_parts = lanewise(special.log_from_parts)
 
 
 @stage
-def _mixture(block: Block, i: int, row: int, g: int) -> Any:
-    w = full(_FLOOR, WIDE)
-    for j in range(len(block.profiles)):
-        w = fma(load(block.profiles, (j, row, g), WIDE), block.gain[j, i], w)
-    return w
+def _fill_tile(problem: Problem, block: Block, s: int, i: int, row: int, start: int) -> float:
+    """Put a tile's counts and mixture in the scratch, and return the counts' projection."""
+    tile, size = block.tile, min(TILE, block.u.shape[1] - start)
+    projection = full(0.0, WIDE)
+    for n in range(0, size, WIDE):
+        c = load(problem.counts, (s, start + n), WIDE)
+        projection = fma(c, load_whole(PROJECTION, n, WIDE), projection)
+        store_whole(tile, _C + n, c)
+    if len(block.profiles) == 0:
+        tile[_W : _W + size] = _FLOOR
+    for j in range(0, len(block.profiles), 2):
+        k = min(j + 1, len(block.profiles) - 1)
+        gain, other_gain = block.gain[j, i], block.gain[k, i] if k > j else 0.0
+        for n in range(0, size, WIDE):
+            w = load_whole(tile, _W + n, WIDE) if j else full(_FLOOR, WIDE)
+            w = fma(load_whole(block.profiles, (j, row, start + n), WIDE), gain, w)
+            w = fma(load_whole(block.profiles, (k, row, start + n), WIDE), other_gain, w)
+            store_whole(tile, _W + n, w)
+    return total(projection)
 
 
 @stage
-def _multinomial_tile(problem: Problem, block: Block, s: int, i: int, row: int, start: int) -> Any:
-    """The log-determinant adds one to every count."""
-    extra = 1.0 if problem.log_jacobian else 0.0
-    logp, alarm, projection = full(0.0, WIDE), full(0.0, WIDE), full(0.0, WIDE)
-    for g in range(start, min(start + TILE, problem.counts.shape[1]), WIDE):
-        c = load_padded(problem.counts, (s, g), WIDE, -extra)
-        projection = fma(c, load(PROJECTION, g - start, WIDE), projection)
-        c += extra
-        w = _mixture(block, i, row, g)
-        u = c / w
-        store(block.u, (i, g), u)
-        alarm += u
-        logp = fma(c, fast_log(w), logp)
-    return total(logp), total(alarm), total(projection)
+def _multinomial_tile(tile: np.ndarray, u: np.ndarray) -> Any:
+    """Sum c log w, and u. Of a tile of the block's u, it writes to every element."""
+    octaves, alarm, logp = full(0.0, PAIR), full(0.0, PAIR), full(0.0, WIDE)
+    for n in range(0, len(u), PAIR):
+        c, w = load_whole(tile, _C + n, PAIR), load_whole(tile, _W + n, PAIR)
+        k, ratio = _log_parts(w)
+        slope = c / w
+        store_whole(u, n, slope)
+        store_whole(tile, _UP + n, ratio)
+        alarm += slope
+        octaves = fma(c, k, octaves)
+    for n in range(0, len(u), WIDE):
+        log_mantissa = _log_of_ratio(load_whole(tile, _UP + n, WIDE))
+        logp = fma(load_whole(tile, _C + n, WIDE), log_mantissa, logp)
+    return total(logp) + LN2 * total(octaves), total(alarm)
 
 
 @stage
 def _overdispersed_tile(
-    problem: Problem, block: Block, s: int, i: int, row: int, start: int
+    tile: np.ndarray, u: np.ndarray, exposure: float, phi: np.ndarray, size: np.ndarray
 ) -> Any:
-    table, exposure = block.dispersion_table, problem.exposure[s]
-    loss, alarm, projection = full(0.0, WIDE), full(0.0, WIDE), full(0.0, WIDE)
-    for g in range(start, min(start + TILE, problem.counts.shape[1]), WIDE):
-        c = load(problem.counts, (s, g), WIDE)
-        projection = fma(c, load(PROJECTION, g - start, WIDE), projection)
-        w = _mixture(block, i, row, g)
-        up, down, u = _negative_binomial(c, w, exposure, load(table, (PHI, g), WIDE))
-        up *= load(table, (SIZE, g), WIDE)
-        loss += fma(c, down, up)
-        if problem.wanted & DISPERSION:
-            store(block.dispersion_slope, g, fma(u, w, up))
-        if problem.log_jacobian:
-            # Past the last gene the padding is 0, and so is the term.
-            one = load_padded(problem.counts, (s, g), WIDE, -1.0) - c + 1.0
-            loss -= one * fast_log(w)
-            u += one / w
-        store(block.u, (i, g), u)
-        alarm += u
-    return -total(loss), total(alarm), total(projection)
+    """Sum the terms with x, and u. Leaves r log(1 + x) in the tile."""
+    octaves, alarm, loss = full(0.0, PAIR), full(0.0, PAIR), full(0.0, WIDE)
+    for n in range(0, len(u), PAIR):
+        c, w = load_whole(tile, _C + n, PAIR), load_whole(tile, _W + n, PAIR)
+        mean = w * exposure
+        x = mean * load_whole(phi, n, PAIR)
+        t = x + 1.0
+        k, up, m, down = _log1p_parts(x, t)
+        slope = (c - mean) / (w * t)
+        store_whole(u, n, slope)
+        store_whole(tile, _UP + n, up)
+        store_whole(tile, _UP_OCTAVES + n, k)
+        store_whole(tile, _DOWN + n, down)
+        alarm += slope
+        octaves = fma(c, m, octaves)
+    for n in range(0, len(u), WIDE):
+        k, ratio = load_whole(tile, _UP_OCTAVES + n, WIDE), load_whole(tile, _UP + n, WIDE)
+        up = _log_from_parts(k, ratio) * load_whole(size, n, WIDE)
+        store_whole(tile, _UP + n, up)
+        down = _log_of_ratio(load_whole(tile, _DOWN + n, WIDE))
+        loss += fma(load_whole(tile, _C + n, WIDE), down, up)
+    return -total(loss) - LN2 * total(octaves), total(alarm)
+
+
+@stage
+def _noise_tile(problem: Problem, block: Block, s: int, i: int, start: int) -> Any:
+    """The log-determinant is a multinomial's terms with a count of one for every gene."""
+    tile, table, u = block.tile, block.dispersion_table, block.u[i, start : start + TILE]
+    logp, alarm = 0.0, 0.0
+    if problem.overdispersed:
+        phi, size = table[PHI, start:], table[SIZE, start:]
+        logp, alarm = _overdispersed_tile(tile, u, problem.exposure[s], phi, size)
+        for n in range(0, len(u) if problem.wanted & DISPERSION else 0, WIDE):
+            w, up = load_whole(tile, _W + n, WIDE), load_whole(tile, _UP + n, WIDE)
+            store_whole(block.dispersion_slope, start + n, fma(load_whole(u, n, WIDE), w, up))
+        if not problem.log_jacobian:
+            return logp, alarm
+    if problem.log_jacobian:
+        counts = tile[_C : _C + min(TILE, problem.counts.shape[1] - start)]
+        for n in range(len(counts)):
+            counts[n] = 1.0 if problem.overdispersed else counts[n] + 1.0
+    target = tile[_DOWN : _DOWN + len(u)] if problem.overdispersed else u
+    sums = _multinomial_tile(tile, target)
+    for n in range(len(u) if problem.overdispersed else 0):
+        u[n] += target[n]
+    return logp + sums[0], alarm + sums[1]
 
 
 @stage
@@ -178,20 +237,18 @@ def mixture_terms(problem: Problem, block: Block, s: int, i: int) -> Any:
     Leaves u, and in `baseline` its dot product with each row of `profiles`. Returns NaN if
     the log-space path is needed, and beside it the fingerprint of the counts.
     """
-    row, genes = 0 if problem.common_profiles else i, problem.counts.shape[1]
-    logp, alarm, fingerprint = 0.0, 0.0, absorb(np.uint64(problem.log_jacobian), genes)
-    for start in range(0, genes, TILE):
-        if problem.overdispersed:
-            sums = _overdispersed_tile(problem, block, s, i, row, start)
-        else:
-            sums = _multinomial_tile(problem, block, s, i, row, start)
+    row, padded = 0 if problem.common_profiles else i, block.u.shape[1]
+    logp, alarm, fingerprint = 0.0, 0.0, absorb(np.uint64(0), problem.counts.shape[1])
+    for start in range(0, padded, TILE):
+        fingerprint = absorb(fingerprint, _fill_tile(problem, block, s, i, row, start))
+        sums = _noise_tile(problem, block, s, i, start)
         logp += sums[0]
         alarm += abs(sums[1])
-        fingerprint = absorb(fingerprint, sums[2])
         for j in range(len(block.profiles) if problem.wanted else 0):
             dot = full(0.0, WIDE)
-            for g in range(start, min(start + TILE, genes), WIDE):
-                dot = fma(load(block.profiles, (j, row, g), WIDE), load(block.u, (i, g), WIDE), dot)
+            for g in range(start, min(start + TILE, padded), WIDE):
+                profile = load_whole(block.profiles, (j, row, g), WIDE)
+                dot = fma(profile, load_whole(block.u, (i, g), WIDE), dot)
             block.baseline[j, i] += total(dot)
     # A huge u means reads where w is so small that sources may have underflowed.
-    return (logp if alarm < LARGEST**4 else np.nan), fingerprint
+    return (logp if alarm < _ALARM else np.nan), fingerprint

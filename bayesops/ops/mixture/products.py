@@ -4,13 +4,25 @@ from typing import Any
 
 import numpy as np
 
-from bayesops._cpu.simd import REGISTER, WIDE, fma, full, load, load_padded, store, total
+from bayesops._cpu.simd import (
+    REGISTER,
+    WIDE,
+    fma,
+    full,
+    load,
+    load_padded,
+    load_whole,
+    store,
+    store_whole,
+    total,
+)
 from bayesops._cpu.special import fast_exp
 from bayesops.ops.mixture.layout import (
     BASIS,
     GROUP,
     LATENTS,
     OFFSET,
+    PAIR,
     TILE,
     Block,
     Problem,
@@ -19,45 +31,56 @@ from bayesops.ops.mixture.layout import (
     stage,
 )
 
-_PAIR = 2 * REGISTER
+
+@stage
+def _offset(problem: Problem, s: int, j: int, g: int) -> Any:
+    offset = problem.offset
+    return load_padded(offset, (min(s, len(offset) - 1), at(offset, 1, j), g), PAIR, -np.inf)
 
 
 @stage
-def _add_products(block: Block, basis: np.ndarray, j: int, i: int, g: int) -> Any:
-    """latents @ basis for GROUP samples and _PAIR genes."""
-    z, source = block.latents, at(basis, 0, j)
-    a = b = c = d = full(0.0, _PAIR)
-    for k in range(basis.shape[1]):
-        column = load(basis, (source, k, g), _PAIR)
-        a, b = fma(column, z[j, i, k], a), fma(column, z[j, i + 1, k], b)
-        c, d = fma(column, z[j, i + 2, k], c), fma(column, z[j, i + 3, k], d)
-    return a, b, c, d
-
-
-@stage
-def exponentiate(problem: Problem, block: Block, first: int, count: int, multiply: bool) -> None:
-    """Turn latents @ basis, computed here if `multiply`, into profiles and their totals."""
-    profiles, offset = block.profiles, problem.offset
+def multiply_and_exponentiate(problem: Problem, block: Block, first: int) -> None:
+    """The profiles and their totals, for GROUP samples."""
+    basis, z, (sources, _, genes) = problem.basis, block.latents, block.profiles.shape
     block.totals[:] = 0.0
-    for start in range(0, profiles.shape[2], TILE):
-        stop = min(start + TILE, profiles.shape[2])
-        for j in range(len(profiles)):
-            for i in range(0, count if multiply else 0, GROUP):
-                for g in range(start, stop, _PAIR):
-                    sums = _add_products(block, problem.basis, j, i, g)
-                    store(profiles, (j, i, g), sums[0])
-                    store(profiles, (j, i + 1, g), sums[1])
-                    store(profiles, (j, i + 2, g), sums[2])
-                    store(profiles, (j, i + 3, g), sums[3])
-            for i in range(count):
-                sample, source = at(offset, 0, first + i), at(offset, 1, j)
-                running = full(0.0, WIDE)
-                for g in range(start, stop, WIDE):
-                    logits = load_padded(offset, (sample, source, g), WIDE, -np.inf)
-                    profile = fast_exp(logits + load(profiles, (j, i, g), WIDE))
-                    store(profiles, (j, i, g), profile)
-                    running += profile
+    for start in range(0, genes, TILE):
+        for j in range(sources):
+            source = at(basis, 0, j)
+            t0 = t1 = t2 = t3 = full(0.0, PAIR)
+            for g in range(start, min(start + TILE, genes), PAIR):
+                a = b = c = d = _offset(problem, first, j, g)
+                if len(problem.offset) > 1:
+                    b, c = _offset(problem, first + 1, j, g), _offset(problem, first + 2, j, g)
+                    d = _offset(problem, first + 3, j, g)
+                for k in range(basis.shape[1]):
+                    column = load(basis, (source, k, g), PAIR)
+                    a, b = fma(column, z[j, 0, k], a), fma(column, z[j, 1, k], b)
+                    c, d = fma(column, z[j, 2, k], c), fma(column, z[j, 3, k], d)
+                a, b, c, d = fast_exp(a), fast_exp(b), fast_exp(c), fast_exp(d)
+                store_whole(block.profiles, (j, 0, g), a)
+                store_whole(block.profiles, (j, 1, g), b)
+                store_whole(block.profiles, (j, 2, g), c)
+                store_whole(block.profiles, (j, 3, g), d)
+                t0, t1, t2, t3 = t0 + a, t1 + b, t2 + c, t3 + d
+            for i, running in enumerate((t0, t1, t2, t3)):
                 block.totals[j, i] += total(running)
+
+
+@stage
+def exponentiate(problem: Problem, block: Block, first: int, count: int) -> None:
+    """The profiles and their totals, where `profiles` holds latents @ basis."""
+    for j in range(len(block.profiles)):
+        for i in range(count):
+            running = full(0.0, PAIR)
+            block.profiles[j, i, problem.counts.shape[1] :] = 0.0
+            for g in range(0, block.profiles.shape[2], PAIR):
+                logits = _offset(problem, first + i, j, g) + load_whole(
+                    block.profiles, (j, i, g), PAIR
+                )
+                profile = fast_exp(logits)
+                store_whole(block.profiles, (j, i, g), profile)
+                running += profile
+            block.totals[j, i] = total(running)
 
 
 @stage
@@ -71,8 +94,14 @@ def _latents_partial(
         a0 = a1 = a2 = a3 = b0 = b1 = b2 = b3 = full(0.0, REGISTER)
         for g in range(start, stop, REGISTER):
             x, y = load(basis, (source, k, g), REGISTER), load(basis, (source, other, g), REGISTER)
-            t0, t1 = load(rows, (j, i, g), REGISTER), load(rows, (j, i + 1, g), REGISTER)
-            t2, t3 = load(rows, (j, i + 2, g), REGISTER), load(rows, (j, i + 3, g), REGISTER)
+            t0, t1 = (
+                load_whole(rows, (j, i, g), REGISTER),
+                load_whole(rows, (j, i + 1, g), REGISTER),
+            )
+            t2, t3 = (
+                load_whole(rows, (j, i + 2, g), REGISTER),
+                load_whole(rows, (j, i + 3, g), REGISTER),
+            )
             a0, a1, a2, a3 = fma(t0, x, a0), fma(t1, x, a1), fma(t2, x, a2), fma(t3, x, a3)
             b0, b1, b2, b3 = fma(t0, y, b0), fma(t1, y, b1), fma(t2, y, b2), fma(t3, y, b3)
         firsts = total(a0), total(a1), total(a2), total(a3)
@@ -94,7 +123,7 @@ def _basis_partial(
             running = load(out, (source, k, g), WIDE)
             for i in range(count):
                 running = fma(
-                    load(block.profiles, (j, i, g), WIDE), block.latents[j, i, k], running
+                    load_whole(block.profiles, (j, i, g), WIDE), block.latents[j, i, k], running
                 )
             store(out, (source, k, g), running)
 
@@ -112,9 +141,9 @@ def pull_back(
                 gain, baseline = block.gain[j, i], block.baseline[j, i]
                 sample, source = at(out.offset, 0, first + i), at(out.offset, 1, j)
                 for g in range(start, stop, WIDE):
-                    cotangent = fma(load(block.u, (i, g), WIDE), gain, -baseline)
-                    cotangent *= load(profiles, (j, i, g), WIDE)
-                    store(profiles, (j, i, g), cotangent)
+                    cotangent = fma(load_whole(block.u, (i, g), WIDE), gain, -baseline)
+                    cotangent *= load_whole(profiles, (j, i, g), WIDE)
+                    store_whole(profiles, (j, i, g), cotangent)
                     if problem.wanted & OFFSET:
                         place = (sample, source, g)
                         store(out.offset, place, load(out.offset, place, WIDE) + cotangent)
@@ -131,9 +160,9 @@ def common_softmax(offset: np.ndarray, block: Block) -> None:
         source, peak, running = at(offset, 1, j), -np.inf, full(0.0, WIDE)
         for logit in offset[0, source]:
             peak = logit if logit > peak else peak
-        for g in range(0, offset.shape[2], WIDE):
+        for g in range(0, block.profiles.shape[2], WIDE):
             profile = fast_exp(load_padded(offset, (0, source, g), WIDE, -np.inf) - peak)
-            store(block.profiles, (j, 0, g), profile)
+            store_whole(block.profiles, (j, 0, g), profile)
             running += profile
         block.totals[j, 0] = total(running)
 
@@ -145,7 +174,9 @@ def pull_back_common(block: Block, out: np.ndarray, count: int) -> None:
         for j in range(len(block.profiles)):
             running = full(0.0, WIDE)
             for i in range(count):
-                running += fma(load(block.u, (i, g), WIDE), block.gain[j, i], -block.baseline[j, i])
+                running += fma(
+                    load_whole(block.u, (i, g), WIDE), block.gain[j, i], -block.baseline[j, i]
+                )
             place = (0, at(out, 1, j), g)
-            profile = load(block.profiles, (j, 0, g), WIDE)
+            profile = load_whole(block.profiles, (j, 0, g), WIDE)
             store(out, place, fma(profile, running, load(out, place, WIDE)))
