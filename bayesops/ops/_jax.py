@@ -57,4 +57,4 @@ def register_on_first_use(op_type: type) -> None:
 
         jax_funcify.register(op_type)(_lower)
 
-    optdb.register("bayesops_jax", register_bayesops_with_jax, "jax", position=0.1)
+    optdb.register(f"jax_{op_type.__name__}", register_bayesops_with_jax, "jax", position=0.1)

@@ -1,0 +1,1 @@
+"""Compact bilinear pooling."""

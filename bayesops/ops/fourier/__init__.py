@@ -1,0 +1,1 @@
+"""Fourier transforms, and the filters built on them."""

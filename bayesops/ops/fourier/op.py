@@ -1,0 +1,150 @@
+"""The Ops that transform the middle axis of an (A, n, B) array.
+
+Each is linear, so its derivatives of every order are itself and its adjoint.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from pytensor.gradient import disconnected_type
+from pytensor.graph import Apply
+
+from bayesops._cpu.jit import Kernel
+from bayesops.ops._base import FusedOp, connected
+from bayesops.ops._layout import length_carrier, lengths
+from bayesops.ops._shapes import Axes
+from bayesops.ops.fourier import cpu
+
+
+def _or_zeros(changes: Sequence[Any], values: Sequence[Any]) -> list[Any]:
+    return [
+        change.astype(value.dtype) if connected(change) else value.zeros_like()
+        for change, value in zip(changes, values, strict=True)
+    ]
+
+
+def _bin_weights(n: int, interior: float) -> np.ndarray:
+    """A column with `interior` for each bin whose mirror image is left out, and 1 elsewhere."""
+    weights = np.ones((n // 2 + 1, 1))
+    weights[1 : (n + 1) // 2] = interior
+    return weights
+
+
+class ComplexFft(FusedOp):
+    """The sum with exp(-2 pi i j k / n), or its conjugate if `inverse`, times n^-exponent."""
+
+    __props__ = ("device", "inverse", "exponent")
+    inverse: bool
+    exponent: float
+
+    def input_axes(self) -> dict[str, Axes]:
+        return {"re": ("A", "n", "B"), "im": ("A", "n", "B")}
+
+    def output_axes(self) -> list[Axes]:
+        return [("A", "n", "B")] * 2
+
+    def cpu_kernel(self) -> tuple[Kernel, tuple[Any, ...]]:
+        return cpu.complex_fft, (self.inverse, self.exponent)
+
+    def jax_function(self, node: Apply) -> Callable[..., Sequence[Any]]:
+        import jax.numpy as jnp
+
+        def transform(re: Any, im: Any) -> Sequence[Any]:
+            if re.size == 0:
+                return re, im
+            function, norm = (jnp.fft.ifft, "forward") if self.inverse else (jnp.fft.fft, None)
+            out = function(re + 1j * im, axis=1, norm=norm) * re.shape[1] ** -self.exponent
+            return out.real, out.imag
+
+        return transform
+
+    def pullback(self, inputs: Any, outputs: Any, cotangents: Any) -> list[Any]:
+        return self.with_props(inverse=not self.inverse)(*_or_zeros(cotangents, inputs))
+
+    def pushforward(self, inputs: Any, outputs: Any, tangents: Any) -> list[Any]:
+        return self(*_or_zeros(tangents, inputs))
+
+
+class RealFft(FusedOp):
+    """Bins 0 to n // 2 of `ComplexFft`. If `doubled`, those with a mirror image count twice."""
+
+    __props__ = ("device", "doubled", "exponent")
+    doubled: bool
+    exponent: float
+
+    def input_axes(self) -> dict[str, Axes]:
+        return {"x": ("A", "n", "B")}
+
+    def output_axes(self) -> list[Axes]:
+        return [("A", "bins", "B")] * 2
+
+    def derived_lengths(self, lengths: dict[str, Any]) -> dict[str, Any]:
+        return {"bins": None if lengths["n"] is None else lengths["n"] // 2 + 1}
+
+    def cpu_kernel(self) -> tuple[Kernel, tuple[Any, ...]]:
+        return cpu.real_fft, (self.doubled, self.exponent)
+
+    def jax_function(self, node: Apply) -> Callable[..., Sequence[Any]]:
+        import jax.numpy as jnp
+
+        def transform(x: Any) -> Sequence[Any]:
+            before, n, after = x.shape
+            if x.size == 0:
+                return [jnp.zeros((before, n // 2 + 1, after), x.dtype)] * 2
+            scale = _bin_weights(n, 2.0 if self.doubled else 1.0) * n**-self.exponent
+            out = jnp.fft.rfft(x, axis=1) * scale.astype(x.dtype)
+            return out.real, out.imag
+
+        return transform
+
+    def pullback(self, inputs: Any, outputs: Any, cotangents: Any) -> list[Any]:
+        length = length_carrier(lengths(inputs[0])[1])
+        return [InverseRealFft(**self._props_dict())(*_or_zeros(cotangents, outputs), length)]
+
+    def pushforward(self, inputs: Any, outputs: Any, tangents: Any) -> list[Any]:
+        return self(*_or_zeros(tangents, inputs))
+
+
+class InverseRealFft(FusedOp):
+    """The adjoint of `RealFft` with the same props; `doubled` makes it NumPy's `irfft`.
+
+    The caller sees to it that there are n // 2 + 1 bins.
+    """
+
+    __props__ = ("device", "doubled", "exponent")
+    doubled: bool
+    exponent: float
+
+    def input_axes(self) -> dict[str, Axes]:
+        return {"re": ("A", "bins", "B"), "im": ("A", "bins", "B"), "length": ("n", 0)}
+
+    def output_axes(self) -> list[Axes]:
+        return [("A", "n", "B")]
+
+    def cpu_kernel(self) -> tuple[Kernel, tuple[Any, ...]]:
+        return cpu.inverse_real_fft, (self.doubled, self.exponent)
+
+    def jax_function(self, node: Apply) -> Callable[..., Sequence[Any]]:
+        import jax.numpy as jnp
+
+        def transform(re: Any, im: Any, length: Any) -> Sequence[Any]:
+            n = length.shape[0]
+            if n * re.size == 0:
+                return [jnp.zeros((re.shape[0], n, re.shape[2]), re.dtype)]
+            scale = _bin_weights(n, 1.0 if self.doubled else 0.5) * n**-self.exponent
+            # Bins that are their own mirror image have no imaginary part.
+            spectrum = re + 1j * jnp.where(_bin_weights(n, 0.0) == 0, im, 0)
+            return [jnp.fft.irfft(spectrum * scale.astype(re.dtype), n, axis=1, norm="forward")]
+
+        return transform
+
+    def connection_pattern(self, node: Apply) -> list[list[bool]]:
+        return [[True], [True], [False]]
+
+    def pullback(self, inputs: Any, outputs: Any, cotangents: Any) -> list[Any]:
+        adjoint = RealFft(**self._props_dict())
+        return [*adjoint(*_or_zeros(cotangents, outputs)), disconnected_type()]
+
+    def pushforward(self, inputs: Any, outputs: Any, tangents: Any) -> list[Any]:
+        return [self(*_or_zeros(tangents[:2], inputs[:2]), inputs[2])]

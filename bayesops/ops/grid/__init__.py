@@ -1,0 +1,1 @@
+"""Sampling grids, and interpolation at their points."""

@@ -1,0 +1,93 @@
+"""Kernels of local response normalisation.
+
+Every window is summed afresh: a running sum would lose small channels after a large one.
+"""
+
+import numpy as np
+from numpy import ndarray
+
+from bayesops._cpu.jit import kernel
+from bayesops._cpu.simd import WIDE, fma, full, load, store, total
+from bayesops._cpu.special import exp, log
+from bayesops._cpu.tiles import read_tile, write_tile
+
+TILE = 256
+
+
+@kernel
+def value(x: ndarray, alpha: ndarray, beta: ndarray, k: ndarray, size: int) -> tuple[ndarray]:
+    channels, positions = x.shape[1], x.shape[0] * x.shape[2]
+    gain, power, floor = alpha[()] / size, -np.float64(beta[()]), np.float64(k[()])
+    width = min(TILE, positions + -positions % WIDE)
+    out = np.empty(x.shape, x.dtype)
+    values, results = np.ones((channels, width)), np.empty((1, width))
+    for start in range(0, positions, TILE):
+        count = min(TILE, positions - start)
+        for c in range(channels):
+            read_tile(x, c, start, count, values, c)
+        for c in range(channels):
+            for i in range(0, count, WIDE):
+                energy = full(0.0, WIDE)
+                for other in range(max(c - size // 2, 0), min(c + (size + 1) // 2, channels)):
+                    neighbour = load(values, (other, i), WIDE)
+                    energy = fma(neighbour, neighbour, energy)
+                damping = exp(log(fma(energy, gain, floor)) * power)
+                store(results, (0, i), load(values, (c, i), WIDE) * damping)
+            write_tile(out, c, start, count, results, 0)
+    return (out,)
+
+
+@kernel
+def gradient(
+    x: ndarray,
+    alpha: ndarray,
+    beta: ndarray,
+    k: ndarray,
+    cotangent: ndarray,
+    size: int,
+    want_x: bool,
+) -> tuple[ndarray, ndarray, ndarray, ndarray]:
+    channels, positions = x.shape[1], x.shape[0] * x.shape[2]
+    gain, power, floor = alpha[()] / size, -np.float64(beta[()]), np.float64(k[()])
+    width = min(TILE, positions + -positions % WIDE)
+    d_x = np.empty(x.shape if want_x else (0, 0, 0), x.dtype)
+    values, seeds = np.ones((channels, width)), np.empty((channels, width))
+    base_seeds = np.empty((channels, width))
+    d_gain = d_power = d_floor = full(0.0, WIDE)
+    for start in range(0, positions, TILE):
+        count = min(TILE, positions - start)
+        for c in range(channels):
+            read_tile(x, c, start, count, values, c)
+        for c in range(channels):
+            read_tile(cotangent, c, start, count, seeds, c)
+            for i in range(count, count + -count % WIDE):
+                seeds[c, i] = 0.0
+            for i in range(0, count, WIDE):
+                energy = full(0.0, WIDE)
+                for other in range(max(c - size // 2, 0), min(c + (size + 1) // 2, channels)):
+                    neighbour = load(values, (other, i), WIDE)
+                    energy = fma(neighbour, neighbour, energy)
+                base = fma(energy, gain, floor)
+                log_base = log(base)
+                direct = load(seeds, (c, i), WIDE) * exp(log_base * power)
+                weighted = direct * load(values, (c, i), WIDE)
+                base_seed = weighted * power / base
+                store(seeds, (c, i), direct)
+                store(base_seeds, (c, i), base_seed)
+                d_gain = fma(base_seed, energy, d_gain)
+                d_power = fma(weighted, log_base, d_power)
+                d_floor += base_seed
+        for c in range(d_x.shape[1]):
+            for i in range(0, count, WIDE):
+                spill = full(0.0, WIDE)
+                for other in range(max(c - (size - 1) // 2, 0), min(c + size // 2 + 1, channels)):
+                    spill += load(base_seeds, (other, i), WIDE)
+                through_energy = load(values, (c, i), WIDE) * spill * (2 * gain)
+                store(seeds, (c, i), load(seeds, (c, i), WIDE) + through_energy)
+            write_tile(d_x, c, start, count, seeds, c)
+    return (
+        d_x,
+        np.full((), total(d_gain) / size, x.dtype),
+        np.full((), -total(d_power), x.dtype),
+        np.full((), total(d_floor), x.dtype),
+    )

@@ -1,0 +1,83 @@
+"""`local_response_norm` and its Ops."""
+
+from typing import Any
+
+import pytensor.tensor as pt
+from pytensor.tensor import TensorVariable
+
+from bayesops._cpu.jit import Kernel
+from bayesops.ops._base import as_floats
+from bayesops.ops._device import resolve_device
+from bayesops.ops._layout import by_channel, lengths, positive_integer
+from bayesops.ops._pullback import DifferentiableOp, GradientOp
+from bayesops.ops._shapes import Axes
+from bayesops.ops.lrn import cpu
+
+
+def local_response_norm(
+    x: Any,
+    size: int,
+    alpha: Any = 1e-4,
+    beta: Any = 0.75,
+    k: Any = 1.0,
+    *,
+    device: str | None = None,
+) -> TensorVariable:
+    """Divide each channel by a power of the energy in the channels around it.
+
+    ``out = x * (k + alpha / size * S) ** -beta``, where ``S`` sums ``x**2`` over the channels
+    from ``c - size // 2`` to ``c + (size - 1) // 2`` that exist.
+
+    Parameters
+    ----------
+    x : (N, C, ...)
+    size : int
+        The window's length. It may be even, and may exceed C.
+    alpha, beta, k : scalar
+        The base of the power must be positive; a negative one gives NaN.
+    device : "cpu", "cuda[:n]" or "opencl[:n]", optional
+
+    Returns
+    -------
+    A tensor with the shape of `x`.
+    """
+    x, alpha, beta, k = as_floats(x, alpha, beta, k)
+    op = Lrn(device=resolve_device(device), size=positive_integer("size", size))
+    return op(by_channel(x), alpha, beta, k).reshape(lengths(x))
+
+
+class Lrn(DifferentiableOp):
+    __props__ = ("device", "size")
+    size: int
+    differentiable_inputs = 4
+
+    def input_axes(self) -> dict[str, Axes]:
+        return {"x": ("N", "C", "P"), "alpha": (), "beta": (), "k": ()}
+
+    def output_axes(self) -> list[Axes]:
+        return [("N", "C", "P")]
+
+    def formula(self, *inputs: TensorVariable) -> list[TensorVariable]:
+        x, alpha, beta, k = inputs
+        squares = energy = pt.square(x)
+        channels = self.size if x.type.shape[1] is None else x.type.shape[1]
+        for shift in range(1, min(self.size // 2 + 1, channels)):
+            energy = energy[:, shift:].inc(squares[:, :-shift])
+            if shift <= (self.size - 1) // 2:
+                energy = energy[:, :-shift].inc(squares[:, shift:])
+        return [x * pt.exp(-beta * pt.log(k + alpha / self.size * energy))]
+
+    def cpu_kernel(self) -> tuple[Kernel, tuple[Any, ...]]:
+        return cpu.value, (self.size,)
+
+    def gradient_type(self) -> type[GradientOp]:
+        return LrnGradient
+
+
+class LrnGradient(GradientOp):
+    __props__ = ("device", "size", "wanted")
+    size: int
+    forward_type = Lrn
+
+    def cpu_kernel(self) -> tuple[Kernel, tuple[Any, ...]]:
+        return cpu.gradient, (self.size, self.wanted[0])

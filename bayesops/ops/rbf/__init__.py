@@ -1,0 +1,1 @@
+"""Sums of Gaussian radial basis functions."""

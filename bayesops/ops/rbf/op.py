@@ -1,0 +1,72 @@
+"""`gaussian_rbf` and its Ops."""
+
+from typing import Any
+
+import pytensor.tensor as pt
+from pytensor.tensor import TensorVariable
+
+from bayesops._cpu.jit import Kernel
+from bayesops.ops._base import as_floats
+from bayesops.ops._device import resolve_device
+from bayesops.ops._layout import by_channel, checked, lengths, numbered_axes
+from bayesops.ops._pullback import DifferentiableOp, GradientOp
+from bayesops.ops._shapes import Axes
+from bayesops.ops.rbf import cpu
+
+
+def gaussian_rbf(
+    x: Any, weights: Any, mu: Any, sigma: Any, *, device: str | None = None
+) -> TensorVariable:
+    """Pass each channel through its own weighted sum of Gaussian bumps.
+
+    ``out = sum_j weights[c, j] * exp(-(x - mu[j])**2 / (2 * sigma**2))`` in channel ``c``.
+
+    Parameters
+    ----------
+    x : (N, C, ...)
+    weights : (C, nodes)
+    mu : (nodes,)
+        The centres, in any order. Evenly spaced ones are faster.
+    sigma : scalar
+        The width of every bump.
+    device : "cpu", "cuda[:n]" or "opencl[:n]", optional
+
+    Returns
+    -------
+    A tensor with the shape of `x`.
+    """
+    x, weights, mu, sigma = as_floats(x, weights, mu, sigma)
+    x_axes = ("N", "C", *numbered_axes(x.ndim)[2:])
+    x = checked(x=(x, x_axes), weights=(weights, ("C", "nodes")))
+    out = Rbf(device=resolve_device(device))(by_channel(x), weights, mu, sigma)
+    return out.reshape(lengths(x))
+
+
+class Rbf(DifferentiableOp):
+    __props__ = ("device",)
+    differentiable_inputs = 4
+
+    def input_axes(self) -> dict[str, Axes]:
+        return {"x": ("N", "C", "P"), "weights": ("C", "nodes"), "mu": ("nodes",), "sigma": ()}
+
+    def output_axes(self) -> list[Axes]:
+        return [("N", "C", "P")]
+
+    def formula(self, *inputs: TensorVariable) -> list[TensorVariable]:
+        x, weights, mu, sigma = inputs
+        bumps = pt.exp(-0.5 * pt.square((x[..., None] - mu) / sigma))
+        return [(bumps * weights[:, None, :]).sum(axis=-1)]
+
+    def cpu_kernel(self) -> tuple[Kernel, tuple[Any, ...]]:
+        return cpu.value, ()
+
+    def gradient_type(self) -> type[GradientOp]:
+        return RbfGradient
+
+
+class RbfGradient(GradientOp):
+    __props__ = ("device", "wanted")
+    forward_type = Rbf
+
+    def cpu_kernel(self) -> tuple[Kernel, tuple[Any, ...]]:
+        return cpu.gradient, self.wanted
