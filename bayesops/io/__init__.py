@@ -1,16 +1,10 @@
 """Read count tables, sample sheets and marker lists as pipelines and spreadsheets write them."""
 
-from bayesops.io._plain import (
-    SampleSheet,
-    align_samples,
-    iter_counts,
-    match_genes,
-    read_counts,
-    read_markers,
-    read_samples,
-    read_written_csv,
-    write_csv,
-)
+from bayesops.io._counts import iter_counts, read_counts
+from bayesops.io._labels import match_genes, source_key
+from bayesops.io._markers import read_markers
+from bayesops.io._samples import SampleSheet, align_samples, read_samples
+from bayesops.io._writing import read_written_csv, write_csv
 
 __all__ = [
     "SampleSheet",
@@ -21,5 +15,6 @@ __all__ = [
     "read_markers",
     "read_samples",
     "read_written_csv",
+    "source_key",
     "write_csv",
 ]

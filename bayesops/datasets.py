@@ -1,0 +1,90 @@
+"""Real data with known answers, for the examples."""
+
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+import pandas as pd
+import pooch
+
+from bayesops._errors import InputError
+from bayesops.io import read_counts
+
+__all__ = ["Dataset", "load_rnamix"]
+
+_RNAMIX_URL = (
+    "https://raw.githubusercontent.com/LuyiTian/sc_mixology/"
+    "7d00ffb0bd043467f365a9358d7312f294f13c9f/data/csv/"
+)
+_COUNTS, _METADATA = "RNAmix_celseq2.count.csv.gz", "RNAmix_celseq2.metadata.csv.gz"
+_SHA256 = {
+    _COUNTS: "3bc1323f10f74779e69f068cbfd052633049745f69107bba4133368a01ec24b9",
+    _METADATA: "b4dfd97335bb24691d22b16748410d42ea08c7dee634d2d9d2584ef2d9e60956",
+}
+
+
+class Dataset(NamedTuple):
+    """What `deconvolve` takes, and the answer to compare it with."""
+
+    counts: pd.DataFrame
+    """Genes x samples."""
+    samples: pd.DataFrame
+    """The sample sheet, with the columns `sample` and `source`."""
+    truth: pd.DataFrame
+    """Mixtures x sources: the proportions that were mixed."""
+
+
+def load_rnamix(folder: str | os.PathLike[str] | None = None) -> Dataset:
+    """RNA of three lung cancer cell lines: 134 pure libraries, and 206 mixed by mass.
+
+    The counts cover 14,777 genes, without the spike-ins. They come from Tian et al., Nature
+    Methods 2019 (GSE118767), through github.com/LuyiTian/sc_mixology, under the MIT licence.
+
+    Parameters
+    ----------
+    folder
+        A folder that holds RNAmix_celseq2.count.csv.gz and RNAmix_celseq2.metadata.csv.gz, itself
+        or up to two levels down. By default they are downloaded once (2 MB) into the user's cache,
+        or into the folder that `BAYESOPS_DATA_DIR` names.
+    """
+    counts_file, metadata_file = (
+        _download(name) if folder is None else _find(Path(folder).expanduser(), name)
+        for name in (_COUNTS, _METADATA)
+    )
+    counts = read_counts(counts_file)
+    counts = counts[~counts.index.str.startswith("ERCC-")]
+
+    shares = pd.read_csv(metadata_file).loc[counts.columns].filter(regex="_prop$")
+    shares = shares.rename(columns=lambda name: name.removesuffix("_prop")).sort_index(axis=1)
+    shares = shares.div(shares.sum(axis=1), axis=0)  # thirds are written as 0.33
+    pure = shares.max(axis=1) == 1
+    samples = shares.idxmax(axis=1).where(pure, "").rename("source").reset_index()
+    return Dataset(counts, samples, shares[~pure].rename_axis(columns="source"))
+
+
+def _download(name: str) -> Path:
+    cache = pooch.create(
+        pooch.os_cache("bayesops") / "data", _RNAMIX_URL, registry=_SHA256, env="BAYESOPS_DATA_DIR"
+    )
+    try:
+        return Path(cache.fetch(name))
+    except (OSError, ValueError) as error:  # ValueError is a wrong checksum
+        raise InputError(
+            f"Could not download {_RNAMIX_URL}{name} ({error}). Fetch it and its companion "
+            f"({' and '.join(_SHA256)}) another way, and pass their folder as folder=."
+        ) from error
+
+
+def _find(folder: Path, name: str) -> Path:
+    found = (path for depth in range(3) for path in sorted(folder.glob("*/" * depth + name)))
+    path = next(found, None)
+    if path is None:
+        raise InputError(
+            f"{folder} does not hold {name}. Put {_RNAMIX_URL}{name} there, "
+            "or leave out folder= to download it."
+        )
+    if pooch.file_hash(str(path)) != _SHA256[name]:
+        raise InputError(
+            f"{path} differs from the published file. Fetch it again from {_RNAMIX_URL}{name}."
+        )
+    return path

@@ -1,0 +1,268 @@
+"""Read counts from any supported source into one genes x samples table."""
+
+import logging
+import os
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from bayesops._errors import InputError
+from bayesops.io import _arrays, _files
+from bayesops.io._count_table import read_count_table
+from bayesops.io._genes import GenePlan, plan_genes, read_tx2gene
+from bayesops.io._labels import bam_stem, counted, listed, match_genes
+from bayesops.io._layout import STRANDS
+from bayesops.io._matrix import Matrix, Options, Store, compact
+from bayesops.io._paths import find_count_files, names_from_paths
+from bayesops.io._values import check_values, scale_was_accepted
+
+_log = logging.getLogger("bayesops.io")
+
+
+def read_counts(
+    source: Any,
+    *,
+    tx2gene: Any = None,
+    strand: str = "unstranded",
+    layer: str | None = None,
+    allow_normalized: bool = False,
+) -> pd.DataFrame:
+    """Read RNA-seq counts as pipelines and spreadsheets write them.
+
+    Parameters
+    ----------
+    source
+        A file, a folder, a list of those, a DataFrame or an AnnData. Files may be CSV, TSV or
+        xlsx tables; the output of featureCounts, HTSeq, STAR, the GDC, salmon, kallisto or RSEM;
+        GCT, h5ad or mtx. Text may be compressed. Several files become one table.
+    tx2gene
+        A file, DataFrame or mapping that gives each transcript's gene. Counts are summed by gene.
+    strand
+        Which of STAR's columns to use: "unstranded", "forward" or "reverse".
+    layer
+        The layer of an h5ad file or AnnData, or "X" or "raw". By default a layer called
+        "counts" if there is one, and otherwise X.
+    allow_normalized
+        Accept TPM or CPM, which are otherwise refused. Log values are always refused.
+
+    Returns
+    -------
+    DataFrame
+        Genes x samples, with distinct text labels. `attrs["notes"]` says what was repaired,
+        dropped or summed, and each note is logged as a warning on the logger "bayesops.io".
+        `attrs["files"]` lists the files read.
+
+    Raises
+    ------
+    InputError
+        If the source cannot be used. The message names the place and the fix.
+    """
+    options = Options(strand, layer, allow_normalized, streaming=False)
+    matrix, plan, attrs = _open(source, tx2gene, options)
+    with closing(matrix):
+        if (
+            isinstance(source, pd.DataFrame)
+            and source.attrs == attrs
+            and source.dtypes.nunique() == 1
+            and source.index.tolist() == plan.genes
+            and source.columns.tolist() == matrix.samples
+            and isinstance(source.dtypes.iloc[0], np.dtype)
+            and source.dtypes.iloc[0].kind in "iuf"
+        ):
+            return source
+        values = matrix.take(slice(0, len(matrix.samples)))
+    return _frame(plan.apply(values), pd.Index(plan.genes), matrix.samples, attrs)
+
+
+def iter_counts(
+    source: Any,
+    chunk_samples: int,
+    *,
+    tx2gene: Any = None,
+    strand: str = "unstranded",
+    layer: str | None = None,
+    allow_normalized: bool = False,
+) -> Iterator[pd.DataFrame]:
+    """Yield the table of `read_counts` in chunks of at most `chunk_samples` samples.
+
+    Files are parsed once, into a temporary file, and checked in full before the first chunk.
+    Every chunk has the same genes and notes, and `attrs["n_samples"]` counts all the samples.
+    """
+    if chunk_samples < 1:
+        raise InputError(f"A chunk needs at least one sample, not {chunk_samples}.")
+    options = Options(strand, layer, allow_normalized, streaming=True)
+    matrix, plan, attrs = _open(source, tx2gene, options)
+    attrs["n_samples"] = len(matrix.samples)
+    genes = pd.Index(plan.genes)
+    with closing(matrix):
+        for span in matrix.spans(chunk_samples):
+            yield _frame(plan.apply(matrix.take(span)), genes, matrix.samples[span], attrs)
+
+
+def report(notes: Iterable[str]) -> None:
+    """Show notes to a Python user."""
+    for note in notes:
+        _log.warning("%s", note)
+
+
+def _frame(values: np.ndarray, genes: pd.Index, samples: list[str], attrs: dict) -> pd.DataFrame:
+    values = compact(values)
+    # A view of the caller's array is read-only, and must not change along with it.
+    frame = pd.DataFrame(
+        values,
+        genes.rename("gene"),
+        pd.Index(samples, name="sample"),
+        copy=not values.flags.writeable,
+    )
+    frame.attrs = {**attrs, "notes": list(attrs["notes"])}
+    return frame
+
+
+def _open(source: Any, tx2gene: Any, options: Options) -> tuple[Matrix, GenePlan, dict[str, Any]]:
+    """The checked matrix, the plan for its rows, and the attrs of the result."""
+    if options.strand not in STRANDS:
+        raise InputError(f"--strand (strand=) is one of {listed(STRANDS)}, not {options.strand!r}.")
+    transcripts = None if tx2gene is None else read_tx2gene(tx2gene)
+    attrs: dict[str, Any] = {"notes": [], "files": []}
+    notes: list[str] = []
+    if isinstance(source, pd.DataFrame):
+        # pandas hands attrs on to whatever is computed from a frame, its logarithm included,
+        # so a frame that was read before is checked again.
+        attrs |= source.attrs
+        _refuse_layer("a DataFrame", options)
+        matrix = _arrays.read_frame(source)
+    elif hasattr(source, "obs_names") and hasattr(source, "layers"):
+        matrix = _arrays.read_anndata(source, options)
+    else:
+        paths, notes = _list_files(source)
+        attrs["files"] = [str(path) for path in paths]
+        if len(paths) == 1:
+            matrix = _read_file(paths[0], names_from_paths(paths)[0], options)
+        else:
+            matrix, transcripts = _join_files(paths, transcripts, options), None
+
+    notes += matrix.notes + _tidy_samples(matrix)
+    plan = plan_genes(matrix.name, matrix.genes, transcripts)
+    notes += plan.notes
+    allowed = options.allow_normalized or scale_was_accepted(attrs["notes"])
+    notes += check_values(matrix, plan.rows, allowed)
+    notes = [note for note in dict.fromkeys(notes) if note not in attrs["notes"]]
+    report(notes)
+    attrs["notes"] = [*attrs["notes"], *notes]
+    return matrix, plan, attrs
+
+
+def _list_files(source: Any) -> tuple[list[Path], list[str]]:
+    single = isinstance(source, str | bytes | os.PathLike | Mapping | np.ndarray)
+    if single or hasattr(source, "read") or not isinstance(source, Iterable):
+        source = [source]
+    paths: list[Path] = []
+    notes: list[str] = []
+    for entry in source:
+        path = _files.as_path(entry, "the counts")
+        found, skipped = find_count_files(path) if os.path.isdir(path) else ([path], [])
+        paths += found
+        notes += skipped
+    if not paths:
+        raise InputError("The list of count files is empty. Check the pattern that made it.")
+    if twice := [path for path, times in Counter(map(os.path.abspath, paths)).items() if times > 1]:
+        raise InputError(f"{twice[0]} is given twice. Name each count file once.")
+    return paths, notes
+
+
+def _refuse_layer(name: str, options: Options) -> None:
+    if options.layer is not None:
+        raise InputError(f"--layer (layer=) is for h5ad and AnnData, not {name}. Leave it out.")
+
+
+def _read_file(path: Path, sample: str, options: Options) -> Matrix:
+    kind = _files.kind_of(path)
+    if kind == "hdf5":
+        return _arrays.read_h5ad(path, options)
+    _refuse_layer(str(path), options)
+    if kind == "mtx":
+        return _arrays.read_mtx(path, options)
+    return read_count_table(path, sample, options)
+
+
+def _tidy_samples(matrix: Matrix) -> list[str]:
+    """Shorten BAM paths to names, and insist on one distinct name for each sample."""
+    samples = matrix.samples
+    if not samples:
+        raise InputError(f"{matrix.name} has no samples. Give each a column of numbers.")
+    if "" in samples:
+        raise InputError(f"{matrix.name}: sample {samples.index('') + 1} has no name. Give it one.")
+    if twice := [sample for sample, times in Counter(samples).items() if times > 1]:
+        raise InputError(
+            f"{matrix.name}: more than one sample is called {listed(twice)}. Give each its own "
+            "name, or add up the columns if they are lanes of one library."
+        )
+    short = [bam_stem(sample) for sample in samples]
+    if short == samples or len(set(short)) < len(short):
+        return []
+    matrix.samples = short
+    old, new = next(pair for pair in zip(samples, short, strict=True) if pair[0] != pair[1])
+    return [f"Named the samples after their alignments, such as {new!r} for {old!r}."]
+
+
+def _join_files(paths: list[Path], transcripts: dict[str, str] | None, options: Options) -> Matrix:
+    """Put files side by side, on the genes that they all have."""
+    name = f"{paths[0]} and {counted(len(paths) - 1, 'other file')}"
+    file_names = names_from_paths(paths)
+    samples: list[str] = []
+    notes: dict[str, list[str]] = defaultdict(list)
+    labels: list[str] | None = None
+    store: Store | None = None
+    lost: set[str] = set()
+    for path, file_name in zip(paths, file_names, strict=True):
+        with closing(_read_file(path, file_name, replace(options, streaming=True))) as part:
+            if part.genes != labels:  # as a rule, every file lists the same genes
+                labels, plan = part.genes, plan_genes(part.name, part.genes, transcripts)
+                if store is None:
+                    genes, shared = plan.genes, np.ones(len(plan.genes), bool)
+                    store = Store(name, len(genes), options, len(paths))
+                positions, matching = match_genes(genes, plan.genes)
+                shared &= positions >= 0
+                lost |= set(plan.genes) - {plan.genes[at] for at in positions if at >= 0}
+                if 2 * shared.sum() < min(len(genes), len(plan.genes)):
+                    raise InputError(
+                        f"{path} shares only {counted(shared.sum(), 'gene')} with the files before "
+                        f"it: it has {listed(plan.genes, 2)}, and {paths[0]} has "
+                        f"{listed(genes, 2)}. Use files counted against one annotation."
+                    )
+            assert store is not None
+            value_notes = check_values(part, plan.rows, options.allow_normalized)
+            for note in part.notes + plan.notes + matching + value_notes:
+                notes[note].append(file_name)
+            for span in part.spans():
+                store.append(plan.apply(part.take(span))[positions].T)
+            samples += part.samples
+
+    if len(samples) == len(paths) and len(set(samples)) < len(samples):
+        samples = file_names  # every file has the same header
+    summary = [
+        note if len(files) == len(paths) else f"{note} (In {listed(files, 3)}.)"
+        for note, files in notes.items()
+    ]
+    overlap = f"Joined {len(paths):,} files on the {counted(shared.sum(), 'gene')} that all have."
+    if left_out := [gene for gene, kept in zip(genes, shared, strict=True) if not kept] + sorted(
+        lost
+    ):
+        overlap += f" Left out {len(left_out):,} that some lack: {listed(left_out)}."
+    assert store is not None
+    joined, rows = store, slice(None) if shared.all() else shared
+    return Matrix(
+        name,
+        [gene for gene, kept in zip(genes, shared, strict=True) if kept],
+        samples,
+        lambda span: joined.rows_transposed(span)[rows],
+        joined.close,
+        [*summary, overlap],
+        known_counts=True,
+    )

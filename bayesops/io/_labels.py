@@ -1,0 +1,195 @@
+"""Clean, compare and list the names of genes, samples, sources and columns."""
+
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+
+import numpy as np
+
+_INVISIBLE = re.compile(r"\x1b\[[0-9;]*m|[\x00-\x08\x0e-\x1f\x7f\u00ad\u200b\u2060\ufeff]")
+_BREAKS = re.compile(r"[\t-\r\x85\u00a0\u2028\u2029\u202f]+")
+_ENSEMBL = re.compile(r"ENS[A-Z]{0,6}[GT]R?\d{6,}")
+_FAMILIAR_GENES = frozenset(
+    ("ACTB", "GAPDH", "B2M", "TP53", "EEF1A1", "RPLP0", "PTPRC", "COL1A1", "VIM", "A2M", "DPM1")
+)
+_ACCESSION_VERSION = re.compile(r"^(ens[a-z]*\d+|[nx][mr]_\d+)\.\d+(?:_\d+)?")
+_DATE = re.compile(
+    r"(?i)\d{1,2}[-./ ]+(MONTH)[a-z]*\.?([-./ ]+\d{2,4})?|(MONTH)[-/ ]\d\d"
+    r"|\d{4}-\d\d-\d\d([ T][\d:]+)?|\d{1,2}[/.]\d{1,2}[/.]\d{2,4}".replace(
+        "MONTH", "feb|mar|mrz|mär|apr|sep|oct|okt|nov|dec|dez"
+    )
+)
+_BAM_SUFFIX = re.compile(
+    r"(?i)([._-]?Aligned|[._-](sortedByCoord|out|sorted|sort|markdup|dedup))*\.(bam|sam|cram)$"
+)
+
+# Yields the keys under which an available name may be found.
+Keys = Callable[[str], Iterable[str]]
+Rule = tuple[str, Callable[[str], str], Keys | None]
+
+
+def clean(label: object) -> str:
+    """The label as text, with composed accents and no padding or invisible characters."""
+    text = str(label)
+    if not (text.isascii() and text.isprintable()):
+        text = unicodedata.normalize("NFC", _BREAKS.sub(" ", _INVISIBLE.sub("", text)))
+    return text.strip()
+
+
+def column_key(header: str) -> str:
+    """A header without its case, spaces and punctuation."""
+    return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", header).casefold())
+
+
+def source_key(name: str) -> str:
+    """What two spellings of one source share: `T cell`, `t_cell` and `TCell` have one key."""
+    return re.sub(r"[\s_]+", "", unicodedata.normalize("NFKC", clean(name)).casefold()).rstrip(".")
+
+
+def r_name(name: str) -> str:
+    """The name as R's `make.names` rewrites it."""
+    return re.sub(r"[^\w.]", ".", name if re.match(r"[^\W\d_]|\.(?!\d)", name) else f"X{name}")
+
+
+def is_bam(name: str) -> bool:
+    return name.lower().endswith((".bam", ".sam", ".cram"))
+
+
+def bam_stem(name: str) -> str:
+    """The sample that an alignment's path stands for; other names come back unchanged."""
+    if not is_bam(name):
+        return name
+    parts = re.split(r"[/\\]", _BAM_SUFFIX.sub("", name))
+    return next((part for part in reversed(parts) if part.strip(".")), name)
+
+
+def is_ensembl(label: str) -> bool:
+    return _ENSEMBL.match(label) is not None
+
+
+def are_genes(labels: Sequence[str]) -> bool:
+    """Whether the labels are plainly gene ids. Unfamiliar ids give False."""
+    start = labels[:100]
+    if 2 * sum(map(is_ensembl, start)) > len(start):
+        return True
+    return len(_FAMILIAR_GENES.intersection(map(str.upper, labels))) >= 3
+
+
+def date_notes(genes: Sequence[str]) -> list[str]:
+    """Report the gene symbols that a spreadsheet took for dates."""
+    genes = list(dict.fromkeys(genes))
+    dates = [gene for gene in genes if _DATE.fullmatch(gene)]
+    numbers = [gene for gene in genes if gene.isascii() and gene.isdigit()]
+    if len(numbers) < len(genes) / 100:  # among symbols, these are dates shown as day numbers
+        dates += [gene for gene in numbers if len(gene) == 5 and "36000" < gene < "55000"]
+    if not dates:
+        return []
+    return [
+        f"A spreadsheet turned gene symbols into dates, in {counted(len(dates), 'id')} "
+        f"({listed(dates)}). Symbols such as MARCH1 and MARC1 cannot be told apart again, so "
+        "these stay as they are."
+    ]
+
+
+def listed(labels: Iterable[object], most: int = 5) -> str:
+    """The first few labels, quoted, for a message."""
+    texts = [str(label) for label in labels]
+    shown = ", ".join(repr(text if len(text) <= 60 else f"{text[:57]}...") for text in texts[:most])
+    return shown if len(texts) <= most else f"{shown} and {len(texts) - most:,} more"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def match_labels(
+    wanted: Sequence[str],
+    available: Sequence[str],
+    rules: Sequence[Rule],
+    noun: str,
+) -> tuple[np.ndarray, list[str]]:
+    """Match exactly, then by each rule in turn where it pairs one name with one name.
+
+    A rule is its description, the key of a wanted name, and the keys of an available name if
+    those are found another way.
+    """
+    exact = {label: at for at, label in reversed(list(enumerate(available)))}
+    found = {label: exact[label] for label in wanted if label in exact}
+    notes = []
+    for description, key, keys in rules:
+        seekers = defaultdict(list)
+        for label in dict.fromkeys(wanted):
+            if label not in found:
+                seekers[key(label)].append(label)
+        if not seekers:
+            break
+        taken = set(found.values())
+        offers = defaultdict(set)
+        for label, at in exact.items():
+            if at not in taken:
+                for offered in keys(label) if keys else (key(label),):
+                    if offered in seekers:
+                        offers[offered].add(at)
+        claims: dict[int, list[str]] = defaultdict(list)
+        for offered, places in offers.items():
+            if len(places) == 1:
+                claims[places.pop()] += seekers[offered]
+        pairs = {labels[0]: at for at, labels in claims.items() if len(labels) == 1}
+        if pairs:
+            label, at = next(iter(pairs.items()))
+            notes.append(
+                f"Matched {counted(len(pairs), noun)} {description}, such as {listed([label])} "
+                f"with {listed([available[at]])}."
+            )
+        found |= pairs
+    return np.array([found.get(label, -1) for label in wanted], dtype=np.intp), notes
+
+
+def _unversioned(gene: str) -> str:
+    # `_PAR_Y` stays, so that a gene's copy on Y never stands in for the gene.
+    return _ACCESSION_VERSION.sub(r"\1", gene.casefold())
+
+
+def _first_field(gene: str) -> str:
+    return _unversioned(gene.partition("|")[0])
+
+
+def _without_suffix(gene: str) -> str:
+    return re.sub(r"\.\d+$", "", gene)
+
+
+def one_side_rules(description: str, rewrite: Callable[[str], str]) -> list[Rule]:
+    """Rules under which one name is the other rewritten, and not merely rewritten alike."""
+    return [
+        (description, rewrite, lambda label: (label,)),
+        (description, str, lambda label: (rewrite(label),)),
+    ]
+
+
+_GENE_RULES: list[Rule] = [
+    ("by ignoring letter case", str.casefold, None),
+    ("by ignoring version suffixes", _unversioned, None),
+    ("by the part before '|'", _first_field, None),
+    # AL627309.1 and AL627309.6 are different genes.
+    *one_side_rules("by ignoring version suffixes", _without_suffix),
+    *one_side_rules("as R rewrites names", r_name),
+]
+
+
+def match_genes(wanted: Iterable[str], available: Iterable[str]) -> tuple[np.ndarray, list[str]]:
+    """Find each wanted gene among the available ones.
+
+    Exact matches come first. The rest are matched by ignoring letter case, version suffixes and
+    R's rewriting of names, wherever that pairs one id with one id.
+
+    Returns
+    -------
+    positions
+        For each wanted id, its position in `available`, or -1.
+    notes
+        Sentences that report the inexact matches.
+    """
+    return match_labels(
+        [str(gene) for gene in wanted], [str(gene) for gene in available], _GENE_RULES, "gene id"
+    )

@@ -1,0 +1,285 @@
+"""Work out from a count table's first rows where its header, gene ids and samples are."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from bayesops._errors import InputError
+from bayesops.io._labels import are_genes, column_key, counted, is_ensembl, listed
+from bayesops.io._numbers import is_gap, is_number
+from bayesops.io._table import Cells
+
+STRANDS = ("unstranded", "forward", "reverse")
+
+# Headers, as `column_key` spells them. Ids are in order of preference.
+ID_COLUMNS = """transcriptid targetid geneid geneids ensemblgeneid ensemblid ensembl ensg featureid
+    name gene genes feature id genesymbol symbol hgncsymbol hugosymbol genename externalgenename
+    entrezgeneid entrezid entrez transcript txid rownames""".split()  # noqa: SIM905
+_ANNOTATION = re.compile(
+    r"chr|chrom|chromosome(name)?|seqnames?|strand|(gene|tx)?(start|end|stop)(position)?|width"
+    r"|(gene|transcript|exon|eff|effective)?length|(gene)?(description|type|biotype)|gc(content)?"
+    r"|percentgc|transcriptids|notes?|comments?|(grand|row)?(total|sum)|(base|row)?mean|average"
+)
+_ESTIMATED_COUNTS = ("numreads", "estcounts", "expectedcount")
+_PLAIN_COUNTS = {"count", "counts", "rawcount", "rawcounts", "readcount", "readcounts", "reads"}
+_NORMALIZED = re.compile(r"(tpm|cpm|[fr]pkm(uq)?)(unstranded)?")
+_GDC_STRANDS = ("unstranded", "strandedfirst", "strandedsecond")
+
+
+@dataclass
+class Layout:
+    """What each part of a count table is."""
+
+    first_line: int  # of the data
+    width: int
+    id_column: int
+    columns: list[int]  # those to read
+    samples: list[str]  # empty where the file's name must name its one sample
+    numeric: list[int]  # every column of numbers, as evidence of how they are written
+    by_strand: bool = False  # the three columns are one sample's strands
+    known_counts: bool = False  # the format says that these are counts
+    normalized: str = ""  # the header that says that they are not
+    stated_rows: int | None = None
+    notes: list[str] = field(default_factory=list)
+
+
+def is_annotation(header: str) -> bool:
+    key = column_key(header)
+    return key in ID_COLUMNS or _ANNOTATION.fullmatch(key) is not None
+
+
+def find_layout(name: str, rows: list[Cells], *, complete: bool) -> Layout:
+    """Lay out a table from its first rows; `complete` says that there are no others."""
+    stated, rows = _gct_preamble(rows)
+    header, body, notes = _split_header(name, rows)
+    width = max(len(header), _usual_width(body))
+    cells = [[_at(row, column) for _, row in body] for column in range(width)]
+    numeric = [column for column in range(width) if _mostly_numbers(cells[column])]
+    if not header:
+        return _headerless(name, body, width, numeric, notes)
+
+    header = header + [""] * (width - len(header))
+    keys = [column_key(cell) for cell in header]
+    if are_genes(header):  # transposed: GC and CPM are then genes
+        keys[1:] = ["other" if key else "" for key in keys[1:]]
+    id_column = _id_column(name, keys, cells, numeric)
+    layout = Layout(body[0][0], width, id_column, [], [], [], notes=notes)
+    layout.numeric = [column for column in numeric if column != id_column]
+    if not _choose_quantifier_columns(layout, keys):
+        first_sample = 1 + stated[2] if len(stated) == 4 else 0
+        numbers = set(numeric)
+        for column in range(first_sample, width):
+            blank = not any(cells[column]) and (complete or not header[column])
+            holds_values = column in numbers or all(map(is_gap, cells[column]))
+            if column != id_column and holds_values and not blank:
+                layout.columns += [] if is_annotation(keys[column]) else [column]
+        _name_samples(name, layout, header, keys)
+
+    used = {id_column, *layout.columns}
+    if dropped := [header[at] for at in range(width) if at not in used and header[at]]:
+        notes.append(
+            f"Left out {counted(len(dropped), 'column')} of other data: {listed(dropped, 8)}."
+        )
+    if stated:
+        layout.stated_rows = stated[0]
+        if stated[1] != len(layout.columns):
+            raise InputError(
+                f"{name} states {counted(stated[1], 'sample')} on its second line and holds "
+                f"{len(layout.columns)}. Correct that line, or export the file again."
+            )
+    return layout
+
+
+def _at(cells: Sequence[str], column: int) -> str:
+    return cells[column] if column < len(cells) else ""
+
+
+def _usual_width(rows: Sequence[Cells]) -> int:
+    widths = Counter(len(cells) for _, cells in rows[len(rows) // 2 :])
+    return max(widths, key=lambda width: (widths[width], width))
+
+
+def _mostly_numbers(cells: Sequence[str]) -> bool:
+    filled = [cell for cell in cells if not is_gap(cell)]
+    return bool(filled) and 2 * sum(map(is_number, filled)) >= len(filled)
+
+
+def _gct_preamble(rows: list[Cells]) -> tuple[list[int], list[Cells]]:
+    """The sizes that a GCT file states, and its rows without those and its sample annotations."""
+    for at in range(min(5, len(rows) - 2)):
+        version, sizes = rows[at][1], rows[at + 1][1]
+        is_gct = version in (["#1.2"], ["#1.3"]) and len(sizes) in (2, 4)
+        if is_gct and all(size.isdecimal() for size in sizes):
+            stated = [int(size) for size in sizes]
+            annotations = stated[3] if len(stated) == 4 else 0
+            return stated, [rows[at + 2], *rows[at + 3 + annotations :]]
+    return [], rows
+
+
+def _split_header(name: str, rows: list[Cells]) -> tuple[list[str], list[Cells], list[str]]:
+    """The header (empty if there is none), the rows of data, and notes on what lies between."""
+    width = _usual_width(rows)
+    tail = [cells for _, cells in rows[len(rows) // 2 :]]
+    numeric = [at for at in range(width) if _mostly_numbers([_at(row, at) for row in tail])]
+    values = [at for at in numeric if at] or numeric
+
+    def is_data(cells: list[str]) -> bool:
+        if not cells[0] or cells[0].startswith("#") or column_key(cells[0]) in ID_COLUMNS:
+            return False
+        return len(cells) > values[-1] and _mostly_numbers([cells[at] for at in values])
+
+    start = next((at for at, row in enumerate(rows) if values and is_data(row[1])), None)
+    if start is None or width < 2:
+        raise InputError(
+            f"{name} has no rows of counts; line {rows[-1][0]} reads {listed(rows[-1][1])}. "
+            "A count table has a column of gene ids and a column of numbers for each sample."
+        )
+
+    def rank(at: int) -> tuple[bool, bool, int, int]:
+        cells = rows[at][1]
+        names = [cell for cell in cells[1:] if cell]
+        distinct = len(set(names)) == len(names) >= len(values) - 1
+        known = sum(map(is_annotation, cells))
+        # Under a lone sample's header, a row of text is a bad value and not a second header.
+        return not cells[0].startswith("#"), known > 0, distinct, at if len(values) > 1 else -at
+
+    candidates = [at for at in range(start) if _may_be_header(rows[at][1], width, values)]
+    if candidates:
+        at = max(candidates, key=rank)
+    elif _names_samples(rows[start][1], values) and start + 1 < len(rows):
+        at = start
+    else:
+        return [], rows[start:], _skipped(rows[:start])
+
+    header, first = list(rows[at][1]), at + 1
+    while first < start and _describes_columns(rows[first][1], values):
+        first += 1
+    notes = _skipped(rows[:at] + rows[at + 1 : first])
+    if len(header) == width - 1 and header[0] and column_key(header[0]) not in ID_COLUMNS:
+        header.insert(0, "")  # R writes no header above its row names
+    return header, rows[first:], notes
+
+
+def _may_be_header(cells: list[str], width: int, values: list[int]) -> bool:
+    if len(cells) < width - 1 or (is_ensembl(cells[0]) and len(values) == 1):
+        return False
+    if cells[0].startswith("#"):
+        return len(cells) >= width and " " not in cells[0].lstrip("# ")
+    if len(cells) == 1:  # a title, unless it is R's header for one sample
+        return " " not in cells[0] and not is_annotation(cells[0])
+    return 2 * sum(not is_gap(cell) for cell in cells[1:]) >= len(values) - 1 and any(
+        not is_gap(cell) for cell in cells[1:]
+    )
+
+
+def _names_samples(cells: list[str], values: list[int]) -> bool:
+    """Whether a first row of numbers is a header, as in `probe,001,002`."""
+    names = [cells[at] for at in values]
+    if is_ensembl(cells[0]) or cells[0].startswith(("N_", "__")):
+        return False
+    if any(re.fullmatch(r"0\d+", name) for name in names):
+        return True
+    if len(names) > 1 and not all(is_number(name) or is_gap(name) for name in names):
+        return True
+    return re.fullmatch(r"(?i)\D*(gene|sample|probe|symbol|name|\bid|_id)\D*", cells[0]) is not None
+
+
+def _describes_columns(cells: list[str], values: list[int]) -> bool:
+    """Whether a row under the header holds units or groups, and so cannot be a gene."""
+    entries = [_at(cells, at) for at in values]
+    if any(map(is_number, entries)):
+        return False
+    words = [entry for entry in entries if not is_gap(entry) and not entry.startswith("#")]
+    return not cells[0] or len(words) == len(entries) > 1
+
+
+def _skipped(rows: list[Cells]) -> list[str]:
+    texts = [" ".join(cells).strip() for _, cells in rows if not cells[0].startswith("#")]
+    return [f"Skipped {counted(len(texts), 'line')} above the data: {listed(texts, 3)}."] * bool(
+        texts
+    )
+
+
+def _headerless(
+    name: str, body: list[Cells], width: int, numeric: list[int], notes: list[str]
+) -> Layout:
+    first = body[0][0]
+    if width == 4 and any(cells[0] in ("N_unmapped", "N_noFeature") for _, cells in body):
+        strands = [1, 2, 3]
+        return Layout(first, 4, 0, strands, [], strands, True, known_counts=True, notes=notes)
+    if [column for column in numeric if column] == [width - 1]:
+        if width > 2:
+            notes.append(f"Left out {counted(width - 2, 'column')} between the ids and the counts.")
+        return Layout(first, width, 0, [width - 1], [], [width - 1], notes=notes)
+    raise InputError(
+        f"{name}, line {first}: expected a header and found {listed(body[0][1])}. Start the "
+        "table with a line that reads 'gene' and then the name of each sample."
+    )
+
+
+def _id_column(name: str, keys: list[str], cells: list[list[str]], numeric: list[int]) -> int:
+    named = [keys.index(key) for key in ID_COLUMNS if key in keys]
+    if named and {*_ESTIMATED_COUNTS, "strandedfirst"} & set(keys):
+        return named[0]
+    if named and (_ANNOTATION.fullmatch(keys[0]) or not any(cells[0])):
+        return named[0]
+    if not any(cells[0]):  # a table that starts some columns in
+        return next(column for column in range(len(keys)) if any(cells[column]))
+    if 0 not in numeric or keys[0] in ID_COLUMNS:
+        return 0
+    texts = [at for at in range(len(keys)) if at not in numeric and not all(map(is_gap, cells[at]))]
+    row_numbers = keys[0] in ("", "x", "unnamed0", "index", "no") and cells[0] in (
+        [str(start + row) for row in range(len(cells[0]))] for start in (0, 1)
+    )
+    if row_numbers and (1 in named or 1 in texts):
+        return 1
+    if keys[0] and len(keys) - 1 in named + texts and 1 not in named + texts[: len(keys) - 2]:
+        return named[0] if named else len(keys) - 1  # the ids come last
+    if len(set(cells[0])) < 0.8 * len(cells[0]):
+        raise InputError(
+            f"{name} has no gene ids: its first column holds {listed(cells[0])}. "
+            "Put the ids there, under the header 'gene'."
+        )
+    return 0
+
+
+def _choose_quantifier_columns(layout: Layout, keys: list[str]) -> bool:
+    """Pick the counts of salmon, kallisto, RSEM or the GDC, if the header is one of theirs."""
+    estimated = [at for at, key in enumerate(keys) if key in _ESTIMATED_COUNTS]
+    if all(key in keys for key in _GDC_STRANDS):
+        layout.columns = [keys.index(key) for key in _GDC_STRANDS]
+        layout.by_strand = True
+    elif len(estimated) == 1:
+        layout.columns = estimated
+    layout.known_counts = bool(layout.columns)
+    return layout.known_counts
+
+
+def _name_samples(name: str, layout: Layout, header: list[str], keys: list[str]) -> None:
+    # Tables from sequencing services put `S1_count` beside `S1_FPKM`.
+    scaled = {
+        at
+        for at in layout.columns
+        if _NORMALIZED.fullmatch(keys[at])
+        or re.search(r"(?i)^(tpm|cpm|[fr]pkm)[\W_]|[\W_](tpm|cpm|[fr]pkm)\W?$", header[at])
+    }
+    if len(scaled) < len(layout.columns):
+        layout.columns = [at for at in layout.columns if at not in scaled]
+    elif scaled:
+        layout.normalized = header[layout.columns[0]]
+    if not layout.columns:
+        raise InputError(
+            f"{name} has no column of counts among {listed(header, 8)}. "
+            "Give each sample a column of numbers."
+        )
+    if len(layout.columns) == 1:
+        key = keys[layout.columns[0]]
+        if not key or key in _PLAIN_COUNTS or _NORMALIZED.fullmatch(key):
+            return
+    if unnamed := [at for at in layout.columns if not header[at]]:
+        raise InputError(
+            f"{name}: column {unnamed[0] + 1} holds numbers but has no name in the header. "
+            "Name its sample, or delete the column."
+        )
+    layout.samples = [header[at] for at in layout.columns]

@@ -1,0 +1,129 @@
+"""What every count reader produces: labels, and values that can be taken by sample."""
+
+import io
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import IO
+
+import numpy as np
+
+from bayesops._errors import InputError
+from bayesops.io import _limits
+from bayesops.io._labels import are_genes
+
+
+@dataclass(frozen=True)
+class Options:
+    """The caller's choices, as the readers need them."""
+
+    strand: str
+    layer: str | None
+    allow_normalized: bool
+    streaming: bool  # keep values on disk, not in memory
+
+
+@dataclass
+class Matrix:
+    """Counts as found, before their labels are repaired and their values checked."""
+
+    name: str
+    genes: list[str]
+    samples: list[str]
+    take: Callable[[slice], np.ndarray]  # -> genes x those samples
+    close: Callable[[], None] = lambda: None
+    notes: list[str] = field(default_factory=list)
+    line_of: Callable[[int, int], int] | None = None  # (gene, sample) -> line of the file
+    known_counts: bool = False
+    advice: str = ""  # where else this source may keep its counts
+
+    def spans(self, size: int | None = None) -> Iterator[slice]:
+        """Successive ranges of samples, by default of a size that is cheap to hold."""
+        return spans(len(self.samples), size or _limits.BLOCK_CELLS // max(len(self.genes), 1))
+
+
+def spans(length: int, size: int) -> Iterator[slice]:
+    size = max(size, 1)
+    return (slice(start, min(start + size, length)) for start in range(0, length, size))
+
+
+def compact(values: np.ndarray) -> np.ndarray:
+    """The values as int32 if that loses nothing, and otherwise as float64."""
+    if values.dtype == np.int32:
+        return values
+    if values.dtype.kind == "f" and np.any(values[:100] != np.rint(values[:100])):
+        return values.astype(np.float64, copy=False)
+    with np.errstate(invalid="ignore"):
+        whole = values.astype(np.int32)
+    return whole if np.array_equal(whole, values) else values.astype(np.float64, copy=False)
+
+
+class Store:
+    """A table that arrives in blocks of rows and leaves by rows or by columns.
+
+    When streaming, the blocks lie in a temporary file, so that a table is parsed once however
+    many chunks of samples are taken from it.
+    """
+
+    def __init__(self, name: str, width: int, options: Options, expected_rows: int = 0) -> None:
+        self._name, self._width, self._streaming = name, width, options.streaming
+        self._check(expected_rows)
+        self._file: IO[bytes] = (
+            tempfile.SpooledTemporaryFile(16 << 20) if options.streaming else io.BytesIO()  # noqa: SIM115
+        )
+        self._blocks: list[tuple[int, int, int, np.dtype]] = []  # offset, first row, rows, type
+        self._dtype = np.dtype(np.int32)
+        self._rows = self._bytes = 0
+
+    def _check(self, rows: int) -> None:
+        _limits.check_shape(self._name, rows, self._width)
+        if not self._streaming:
+            _limits.check_memory(self._name, rows, self._width)
+
+    def append(self, block: np.ndarray) -> None:
+        self._check(self._rows + len(block))
+        block = compact(block)
+        try:
+            self._file.seek(self._bytes)
+            self._file.write(block.tobytes(order="F"))
+            self._file.flush()
+        except OSError as error:
+            raise InputError(
+                f"Cannot keep a working copy of {self._name} in {tempfile.gettempdir()} "
+                f"({error}). Free some space there, or set TMPDIR to another folder."
+            ) from error
+        self._blocks.append((self._bytes, self._rows, len(block), block.dtype))
+        self._dtype = np.promote_types(self._dtype, block.dtype)
+        self._rows += len(block)
+        self._bytes += block.nbytes
+
+    def _read(self, offset: int, rows: int, dtype: np.dtype, columns: slice) -> np.ndarray:
+        self._file.seek(offset + columns.start * rows * dtype.itemsize)
+        data = self._file.read((columns.stop - columns.start) * rows * dtype.itemsize)
+        return np.frombuffer(data, dtype).reshape((rows, -1), order="F")
+
+    def columns(self, span: slice) -> np.ndarray:
+        out = np.empty((self._rows, span.stop - span.start), self._dtype, order="F")
+        for offset, first, rows, dtype in self._blocks:
+            out[first : first + rows] = self._read(offset, rows, dtype, span)
+        return out
+
+    def rows_transposed(self, span: slice) -> np.ndarray:
+        out = np.empty((span.stop - span.start, self._width), self._dtype)
+        for offset, first, rows, dtype in self._blocks:
+            low, high = max(first, span.start), min(first + rows, span.stop)
+            if low < high:
+                block = self._read(offset, rows, dtype, slice(0, self._width))
+                out[low - span.start : high - span.start] = block[low - first : high - first]
+        return out.T
+
+    def close(self) -> None:
+        self._file.close()
+
+
+def looks_transposed(rows: Sequence[str], columns: Sequence[str]) -> bool:
+    """Whether the columns are plainly genes and the rows are not."""
+    return are_genes(columns) and not are_genes(rows)
+
+
+TRANSPOSED_NOTE = "The table has samples in rows and genes in columns, so it was transposed."
