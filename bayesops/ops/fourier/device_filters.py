@@ -1,0 +1,83 @@
+"""The filters as single Ops, so that on a GPU their spectra never come back to the host.
+
+They have no CPU kernel: there, the functions in `filters` are their formulas.
+"""
+
+from typing import Any
+
+from pytensor.tensor import TensorVariable
+
+from bayesops.ops._layout import numbered_axes
+from bayesops.ops._pullback import DifferentiableOp, GradientOp
+from bayesops.ops._shapes import Axes
+
+
+def _filters() -> Any:
+    from bayesops.ops.fourier import filters  # which imports this module
+
+    return filters
+
+
+class Convolve(DifferentiableOp):
+    """Both inputs have the output's rank, and `broadcast` lists where each is stretched."""
+
+    __props__ = ("device", "ndim", "axes", "broadcast")
+    ndim: int
+    axes: tuple[int, ...]
+    broadcast: tuple[tuple[int, ...], tuple[int, ...]]
+    differentiable_inputs = 2
+
+    def _axes(self, stretched: Any) -> Axes:
+        return tuple(1 if i in stretched else a for i, a in enumerate(numbered_axes(self.ndim)))
+
+    def input_axes(self) -> dict[str, Axes]:
+        return dict(zip("xy", map(self._axes, self.broadcast), strict=True))
+
+    def output_axes(self) -> list[Axes]:
+        return [self._axes(set(self.broadcast[0]) & set(self.broadcast[1]))]
+
+    def formula(self, *inputs: TensorVariable) -> list[TensorVariable]:
+        return [_filters().circular_convolve(*inputs, self.axes, device="cpu")]
+
+    def gradient_type(self) -> type[GradientOp]:
+        return ConvolveGradient
+
+
+class ConvolveGradient(GradientOp):
+    __props__ = (*Convolve.__props__, "wanted")
+    forward_type = Convolve
+
+
+def convolve(
+    x: TensorVariable, y: TensorVariable, axes: tuple[int, ...], device: str
+) -> TensorVariable:
+    ndim = max(x.ndim, y.ndim)
+    x, y = (v.dimshuffle(*"x" * (ndim - v.ndim), *range(v.ndim)) for v in (x, y))
+    broadcast = tuple(
+        tuple(i for i in range(ndim) if v.broadcastable[i] and i not in axes) for v in (x, y)
+    )
+    return Convolve(device=device, ndim=ndim, axes=axes, broadcast=broadcast)(x, y)
+
+
+class Smooth(DifferentiableOp):
+    __props__ = ("device", "ndim", "axes")
+    ndim: int
+    axes: tuple[int, ...]
+    differentiable_inputs = 3
+
+    def input_axes(self) -> dict[str, Axes]:
+        return {"x": numbered_axes(self.ndim), "sigma": (), "power": ()}
+
+    def output_axes(self) -> list[Axes]:
+        return [numbered_axes(self.ndim)]
+
+    def formula(self, *inputs: TensorVariable) -> list[TensorVariable]:
+        return [_filters().laplacian_smooth(*inputs, self.axes, device="cpu")]
+
+    def gradient_type(self) -> type[GradientOp]:
+        return SmoothGradient
+
+
+class SmoothGradient(GradientOp):
+    __props__ = (*Smooth.__props__, "wanted")
+    forward_type = Smooth
