@@ -1,0 +1,210 @@
+"""Drive chains through a schedule: back off, run in parallel, and stop on request."""
+
+import math
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from dataclasses import dataclass
+
+import numpy as np
+from pymc.exceptions import SamplingError
+
+from bayesops.sgmcmc.kernels import integrators
+from bayesops.sgmcmc.kernels.factor import Factor
+from bayesops.sgmcmc.kernels.gradients import Estimator
+from bayesops.sgmcmc.options import Options
+from bayesops.sgmcmc.schedules import Schedule
+from bayesops.sgmcmc.target import Target
+
+_MOST_BACK_OFFS = 100
+_SECONDS_PER_TURN = 0.1
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Everything that tuning decides."""
+
+    estimator: Estimator
+    factor: Factor
+    step: float
+    friction: float  # infinite for SGLD and pSGLD
+    thin: int
+    mean_square: np.ndarray | None = None  # where pSGLD's running average starts
+
+
+class Chain:
+    """One chain's state. Its draws depend on its own random numbers alone."""
+
+    def __init__(
+        self,
+        target: Target,
+        options: Options,
+        plan: Plan,
+        start: np.ndarray,
+        rng: np.random.Generator,
+    ) -> None:
+        self.target, self.options, self.rng = target, options, rng
+        self.start = np.array(start)
+        self.back_offs = 0
+        size = target.size
+        self.state = integrators.State(
+            position=self.start.copy(),
+            momentum=rng.standard_normal(size),
+            estimate=np.zeros(size + 1),
+            force=np.zeros(size),
+            mean_square=np.ones(size),
+            scalars=np.zeros(2),
+        )
+        self.follow(plan)
+
+    def follow(self, plan: Plan) -> None:
+        """Continue from the current position under a new plan."""
+        self.plan, self.thin, self.stale = plan, plan.thin, True
+        self.factor = plan.factor._replace(adaptive=plan.factor.adaptive.copy())
+        self._reset_adaptation()
+
+    def _reset_adaptation(self) -> None:
+        known = self.plan.mean_square
+        self.state.mean_square[:] = 1.0 if known is None else known
+        self.state.scalars[integrators.SQUARES_SEEN] = 0 if known is None else 10_000
+        self.state.scalars[integrators.THERMOSTAT] = self.plan.friction
+
+    def steps(self, fractions: np.ndarray) -> np.ndarray:
+        """The integrator's steps, for fractions of the planned step size."""
+        fractions = fractions * 0.5**self.back_offs
+        return self.plan.step * (fractions if self.options.has_momentum else np.sqrt(fractions))
+
+    def restart(self, position: np.ndarray) -> None:
+        self.state.position[:] = position
+        self.state.momentum[:] = self.rng.standard_normal(self.target.size)
+        self.state.scalars[integrators.THERMOSTAT] = self.plan.friction
+        self.stale = True
+
+    def back_off(self) -> None:
+        """Return to the start with half the step size."""
+        if self.back_offs == _MOST_BACK_OFFS:
+            raise self.failure("even with a vanishing step size")
+        self.back_offs += 1
+        self._reset_adaptation()
+        self.restart(self.start)
+
+    def failure(self, when: str) -> SamplingError:
+        return SamplingError(
+            f"A chain stopped {when}: {self.target.blame(self.state.position)}. Use a smaller "
+            "step_size, a longer tune or larger batches. If the density has a hard boundary, give "
+            "the variable a transform that removes it, or use pm.sample."
+        )
+
+
+class Run:
+    """A chain's way through one schedule, and the draws that it has made."""
+
+    def __init__(self, chain: Chain, schedule: Schedule, tuning: bool) -> None:
+        self.chain, self._schedule, self._tuning = chain, schedule, tuning
+        self.total = schedule.kept.size
+        self.done = 0
+        self._draws = np.empty((self.total, chain.target.size))
+        self._stats = np.empty((self.total, 3))
+        self._steps = np.empty(self.total)
+        self._before = chain.state.position.copy()
+
+    def advance(self, count: int, stop: np.ndarray) -> None:
+        """Make up to `count` more iterations; how they are split up changes nothing."""
+        chain, options = self.chain, self.chain.options
+        end = min(self.done + count, self.total)
+        dynamics = integrators.Dynamics(
+            friction=chain.plan.friction,
+            thermostat=options.method == "sgnht",
+            adapt_diagonal=options.method == "psgld" and self._tuning,
+            clip=options.step_size is None,
+        )
+        while self.done < end and not stop[0]:
+            part = slice(self.done, end)
+            self._steps[part] = chain.steps(self._schedule.step_size[part])
+            made, status = integrators.advance(
+                chain.target.density,
+                chain.plan.estimator,
+                chain.factor,
+                dynamics,
+                chain.state,
+                self._steps[part],
+                self._schedule.temperature[part],
+                int(chain.thin),
+                chain.stale,
+                chain.rng,
+                stop,
+                self._draws[part],
+                self._stats[part],
+            )
+            chain.stale = False
+            self.done += made
+            if status == integrators.NOT_FINITE:
+                self._recover()
+
+    def _recover(self) -> None:
+        if not self._schedule.kept[self.done]:  # exploration may stray, and counts for nothing
+            draws = self.draws
+            self.chain.restart(draws[-1] if len(draws) else self._before)
+            self.done += 1
+        elif self._tuning:
+            self.chain.back_off()
+        else:
+            raise self.chain.failure("after tuning")
+
+    def _kept(self, array: np.ndarray) -> np.ndarray:
+        kept = self._schedule.kept[: self.done]
+        return array[: self.done] if kept.all() else array[: self.done][kept]
+
+    @property
+    def draws(self) -> np.ndarray:
+        return self._kept(self._draws)
+
+    @property
+    def stats(self) -> dict[str, np.ndarray]:
+        options, stats = self.chain.options, self._kept(self._stats)
+        named = {
+            "lp": stats[:, integrators.LOGP],
+            "step_size": options.to_step_size(self._kept(self._steps)),
+            "n_steps": np.full(len(stats), self.chain.thin),
+            "diverging": stats[:, integrators.DIVERGING] > 0,
+        }
+        if options.has_momentum:
+            named["friction"] = stats[:, integrators.FRICTION]
+        return named
+
+
+def run_together(
+    runs: Sequence[Run], cores: int, report: Callable[[float], None] = lambda fraction: None
+) -> None:
+    """Finish the runs on `cores` threads. They take turns, so an interrupt finds them level."""
+    stop = np.zeros(1, bool)
+    if cores == 1:
+        _take_turns(runs, lambda count: [run.advance(count, stop) for run in runs], report)
+        return
+
+    def turn(count: int) -> None:
+        futures = [pool.submit(run.advance, count, stop) for run in runs]
+        # The timeout lets Windows deliver Ctrl-C.
+        while (waited := wait(futures, 0.5, FIRST_EXCEPTION)).not_done:
+            for future in waited.done:
+                future.result()
+        for future in futures:
+            future.result()
+
+    with ThreadPoolExecutor(cores, thread_name_prefix="sgmcmc") as pool:
+        try:
+            _take_turns(runs, turn, report)
+        finally:
+            stop[0] = True
+
+
+def _take_turns(
+    runs: Sequence[Run], turn: Callable[[int], object], report: Callable[[float], None]
+) -> None:
+    count = 1
+    while runs[0].done < runs[0].total:
+        began = time.perf_counter()
+        turn(count)
+        speed = count / (time.perf_counter() - began + 1e-9)
+        count = min(10 * count, math.ceil(speed * _SECONDS_PER_TURN))
+        report(runs[0].done / runs[0].total)

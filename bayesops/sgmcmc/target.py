@@ -1,0 +1,277 @@
+"""A PyMC model as a compiled function of one flat, unconstrained vector."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numba
+import numpy as np
+import pytensor
+import pytensor.tensor as pt
+from pymc.exceptions import SamplingError
+from pymc.pytensorf import compile as compile_graph
+from pymc.pytensorf import rewrite_pregrad
+from pytensor.graph import Variable
+from pytensor.graph.replace import graph_replace
+from pytensor.graph.traversal import ancestors
+from pytensor.tensor.random.type import RandomType
+
+from bayesops._errors import InputError
+from bayesops.sgmcmc import graphs, likelihood
+from bayesops.sgmcmc.kernels import gradients
+from bayesops.sgmcmc.rows import Column
+
+Point = Mapping[str, np.ndarray]
+
+# Larger arrays are passed in, so that PyTensor's cached code serves new data as well.
+_LARGEST_CONSTANT = 16
+
+
+class Target:
+    """The log density of `values`, given the model's other variables.
+
+    The data are copied, so later calls of `pm.set_data` do not reach it.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        point: Point,
+        values: Sequence[Variable] | None = None,
+        batch_dim: str | None = None,
+        batch_size: int | None = None,
+    ) -> None:
+        values = model.value_vars if values is None else values
+        self.names = {value.name: model.values_to_rvs[value].name for value in values}
+        _check_variables(values, self.names)
+        self.shapes = {value.name: np.shape(point[value.name]) for value in values}
+        self.dtypes = {value.name: value.dtype for value in values}
+        self.slices = _lay_out({name: math.prod(shape) for name, shape in self.shapes.items()})
+        self.size = sum(math.prod(shape) for shape in self.shapes.values())
+
+        inputs = {
+            value: pt.tensor(
+                model.values_to_rvs[value].name, dtype=value.dtype, shape=point[value.name].shape
+            )
+            for value in model.value_vars
+        }
+        self._inputs = {value.name: variable for value, variable in inputs.items()}
+        # Away from the initial point, whose zeros would hide how rows depend on each other.
+        nearby = self.flatten(point) + np.random.default_rng(0).uniform(-0.1, 0.1, self.size)
+        known = self._known({**point, **self.unflatten(nearby)})
+        weights = pt.dvector("weights")
+        split = likelihood.split(model, inputs, known, weights.shape[0], batch_dim, batch_size)
+        _check_deterministic(split.terms)
+        self._terms = split.terms
+        self._minibatches = {v: x for v, x in known.items() if v.name == "pm.Minibatch"}
+        self.n_rows, self.batch_size = split.n_rows, split.batch_size
+        self.table, self._edges = _tabulate(split.columns, split.n_rows)
+        with model:
+            self._compile(split, weights, point)
+        self._address: int | None = None
+        self.all_rows = np.arange(self.n_rows)
+
+    def _compile(self, split: likelihood.Split, weights: Variable, point: Point) -> None:
+        position = pt.tensor("position", dtype="float64", shape=(self.size,))
+        prior_weight = pt.tensor("prior_weight", dtype="float64", shape=(1,))
+        batch, fixed = pt.dvector("batch"), pt.dvector("fixed")
+        count = weights.shape[0]
+
+        logp = prior_weight[0] * pt.add(0.0, *(term.sum() for term in split.whole))
+        pointwise = [pt.add(*split.pointwise).astype("float64")] if split.pointwise else []
+        if pointwise:
+            logp += (weights * pointwise[0]).sum()
+
+        outputs = [logp, *pointwise]
+        others = {name: v for name, v in self._inputs.items() if name not in self.slices}
+        held = {variable: point[name] for name, variable in others.items()}
+        for variable in ancestors(outputs):
+            if graphs.is_array(variable) and variable.data.size > _LARGEST_CONSTANT:
+                held[variable] = variable.data
+        places = _lay_out({variable: np.size(data) for variable, data in held.items()})
+        self.fixed = np.concatenate([np.empty(0), *(np.ravel(data) for data in held.values())])
+        self.other_slices = {name: places[variable] for name, variable in others.items()}
+
+        unpacked = {v: _unpack(fixed[where], v, np.shape(held[v])) for v, where in places.items()}
+        for column, start, end in zip(split.columns, self._edges, self._edges[1:], strict=False):
+            flat = batch[int(start) * count : int(end) * count]
+            unpacked[column.batch] = _unpack(flat, column.batch, (count, *column.data.shape[1:]))
+        free = [self._inputs[name] for name in self.slices]
+        # Data become plain inputs first: the rewrites would fold constants into new ones.
+        blanks = {variable: variable.type() for variable in places}
+        logp, *pointwise = rewrite_pregrad(graph_replace(outputs, blanks, strict=False))
+        try:
+            gradient = pytensor.grad(logp, free, disconnected_inputs="ignore")
+        except (NotImplementedError, pytensor.gradient.NullTypeGradError) as error:
+            raise InputError(
+                f"The model has no gradient for {self._without_gradient(logp)} ({error}). "
+                "Sample it with pm.sample, which can do without."
+            ) from None
+        result = pt.concatenate([logp[None], *(g.ravel() for g in gradient), *pointwise])
+        unpacked = {blanks.get(variable, variable): new for variable, new in unpacked.items()}
+        for name, variable in zip(self.slices, free, strict=True):
+            unpacked[variable] = _unpack(position[self.slices[name]], variable, self.shapes[name])
+        self._function = compile_graph(
+            [position, weights, prior_weight, batch, fixed],
+            [graph_replace(result, unpacked, strict=False).astype("float64")],
+            mode="NUMBA",
+            on_unused_input="ignore",
+        )
+
+    def _without_gradient(self, logp: Variable) -> list[str]:
+        names = []
+        for name in self.slices:
+            try:
+                pytensor.grad(logp, self._inputs[name], disconnected_inputs="ignore")
+            except (NotImplementedError, pytensor.gradient.NullTypeGradError):
+                names.append(self.names[name])
+        return names
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_address": None}
+
+    @property
+    def density(self) -> gradients.Density:
+        if self._address is None:
+            self._address = _address_of(self._function)
+        return gradients.Density(self._address, self.table, self._edges, self.fixed)
+
+    def flatten(self, point: Point) -> np.ndarray:
+        return np.concatenate([np.ravel(point[name]) for name in self.slices], dtype=float)
+
+    def unflatten(self, positions: np.ndarray) -> dict[str, np.ndarray]:
+        """Split the last axis into the variables."""
+        return {
+            name: positions[..., where]
+            .reshape(positions.shape[:-1] + self.shapes[name])
+            .astype(self.dtypes[name], copy=False)
+            for name, where in self.slices.items()
+        }
+
+    def condition_on(self, point: Point) -> None:
+        """Take the values of the variables that other samplers update."""
+        for name, where in self.other_slices.items():
+            self.fixed[where] = np.ravel(point[name])
+
+    def others(self) -> dict[str, np.ndarray]:
+        """The values last given to `condition_on`."""
+        return {
+            name: self.fixed[where].reshape(self._inputs[name].type.shape).copy()
+            for name, where in self.other_slices.items()
+        }
+
+    def evaluate(
+        self,
+        position: np.ndarray,
+        rows: np.ndarray | None = None,
+        weights: np.ndarray | float = 1.0,
+        prior_weight: float = 1.0,
+    ) -> tuple[float, np.ndarray, np.ndarray]:
+        """The log density, its gradient and each row's log-likelihood; by default of all rows."""
+        rows = self.all_rows if rows is None else rows
+        total, pointwise = np.zeros(self.size + 1), np.empty(rows.size)
+        position, weights = np.array(position, float), np.full(rows.size, weights, float)
+        gradients.evaluate(self.density, position, rows, weights, prior_weight, total, pointwise)
+        return total[0], total[1:], pointwise
+
+    def is_finite_at(self, position: np.ndarray) -> bool:
+        logp, gradient, _ = self.evaluate(position)
+        return bool(np.isfinite(logp) and np.isfinite(gradient).all())
+
+    def check_start(self, position: np.ndarray) -> None:
+        if not self.is_finite_at(position):
+            raise SamplingError(
+                f"At the initial point, {self.blame(position)}. Check the data for missing or "
+                "impossible values, or pass other initial values."
+            )
+
+    def blame(self, position: np.ndarray) -> str:
+        """Say which variables are at fault at a position where a chain failed."""
+        if not np.isfinite(position).all():
+            return f"{self._owners(~np.isfinite(position))} is not finite"
+        logp, gradient, _ = self.evaluate(position)
+        if not np.isfinite(logp):
+            point = self.unflatten(position) | self.others()
+            return self._failing_terms(self._known(point) | self._minibatches)
+        if not np.isfinite(gradient).all():
+            return f"the gradient for {self._owners(~np.isfinite(gradient))} is not finite"
+        size = np.abs(gradient)
+        return f"the gradient for {self._owners(size >= size.max() / 1e3)} has blown up"
+
+    def _failing_terms(self, known: graphs.Values) -> str:
+        def fails(term: Variable) -> bool:
+            try:
+                return not np.isfinite(graphs.evaluate(term, known)).all()
+            except (ValueError, AssertionError):  # a parameter check
+                return True
+
+        failing = [name for name, term in self._terms.items() if fails(term)] or [
+            # Only a sample of a pm.Minibatch's rows was looked at.
+            name
+            for name, term in self._terms.items()
+            if not self._minibatches or self._minibatches.keys() & ancestors([term])
+        ]
+        sources = set(ancestors([self._terms[name] for name in failing]))
+        parents = [v.name for v in self._inputs.values() if v in sources and v.name not in failing]
+        depends = f", which depends on {_listed(parents)}," if parents else ""
+        return f"the log density of {_listed(failing)}{depends} is not finite"
+
+    def _owners(self, mask: np.ndarray) -> str:
+        return _listed([self.names[n] for n, where in self.slices.items() if mask[where].any()])
+
+    def _known(self, point: Point) -> graphs.Values:
+        return {v: np.asarray(point[name], v.dtype) for name, v in self._inputs.items()}
+
+
+def _listed(names: Sequence[str]) -> str:
+    return ", ".join(f"'{name}'" for name in names)
+
+
+def _check_variables(values: Sequence[Variable], names: Mapping[str, str]) -> None:
+    if not values:
+        raise InputError("The model has no free variables to sample.")
+    if discrete := [names[v.name] for v in values if not v.dtype.startswith("float")]:
+        raise InputError(
+            f"{_listed(discrete)} is discrete, and gradients cannot sample it. Marginalise it, or "
+            "use pm.sample(step=bo.SGLD([the continuous variables]))."
+        )
+
+
+def _check_deterministic(terms: Mapping[str, Variable]) -> None:
+    for name, term in terms.items():
+        if any(isinstance(source.type, RandomType) for source in ancestors([term])):
+            raise InputError(
+                f"The log density of '{name}' is itself random. Register each random variable "
+                "that it uses in the model, or choose a sampler made for simulators."
+            )
+
+
+def _lay_out(sizes: Mapping[Any, int]) -> dict[Any, slice]:
+    ends = np.cumsum([0, *sizes.values()]).tolist()
+    return {key: slice(*ends[i : i + 2]) for i, key in enumerate(sizes)}
+
+
+def _unpack(flat: Variable, like: Variable, shape: Sequence[Any]) -> Variable:
+    return like.type.filter_variable(flat.reshape(shape).astype(like.dtype))
+
+
+def _tabulate(columns: Sequence[Column], n_rows: int) -> tuple[np.ndarray, np.ndarray]:
+    edges = np.cumsum([0, *(column.data[0].size for column in columns)])
+    table = np.empty((n_rows, edges[-1]))
+    for column, start, end in zip(columns, edges, edges[1:], strict=False):
+        rows = column.data.reshape(len(column.data), -1)
+        table[:, start:end] = rows if len(rows) == n_rows else rows[np.arange(n_rows) % len(rows)]
+    return table, edges
+
+
+def _address_of(function: Any) -> int:
+    """Where a PyTensor function's machine code starts. The only use of that internal API."""
+    dispatcher = function.vm.jit_fn
+    # A cacheable graph takes *args. Numba flattens those, so the machine code's are the same.
+    _, arguments = dispatcher.fold_argument_types(gradients.MODEL_ARGUMENTS, {})
+    dispatcher.compile(arguments)
+    compiled = dispatcher.overloads[arguments]
+    (result,) = compiled.signature.return_type
+    if (result.dtype, result.ndim) != (numba.float64, 1):
+        raise TypeError(f"PyTensor compiled the model to return {result}, not a float64 vector.")
+    return compiled.library.get_pointer_to_function(compiled.fndesc.llvm_func_name)
