@@ -26,7 +26,7 @@ def source_digest(folder: Path) -> str:
     digest = hashlib.sha256(
         repr((sys.version_info[:2], numba.__version__, numba.config.BOUNDSCHECK)).encode()
     )
-    for path in sorted({*folder.glob("*.py"), *_HELPERS.glob("*.py")}):
+    for path in sorted({*folder.glob("*.py"), *_HELPERS.glob("*.py")} - {*folder.glob("gpu*")}):
         digest.update(path.read_bytes())
     return digest.hexdigest()[:16]
 

@@ -1,0 +1,134 @@
+"""Speed, scaling and compile time of the mixture likelihood."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+
+from benchmarks.harness import best_times, one_core, print_table, race  # isort: skip
+
+import numpy as np
+
+import bayesops as bo
+from benchmarks.mixture_peers import SOURCES, fused, peers, simulate
+
+NOISES = {"multinomial": "multinomial", "fixed": "NB, fixed", "sampled": "NB, sampled"}
+
+
+def against_peers() -> None:
+    rows = []
+    for noise, label in NOISES.items():
+        shapes = [(500, 1000, 8), (200, 20000, 16)]
+        if noise != "multinomial":
+            shapes += [(500, 1000, 0), (200, 20000, 0)]
+        for shape in shapes:
+            work = simulate(*shape, noise)
+            others = peers(work)
+            times = race({"bayesops": fused(work)} | {str(k): v for k, v in others.items()})
+            best: dict[str, float] = {}
+            for key in others:
+                best[key[0]] = min(best.get(key[0], np.inf), times[str(key)])
+            ours, plain = times["bayesops"], best.pop("PyTensor")
+            torch = 1e3 * best["PyTorch"] if "PyTorch" in best else "not installed"
+            milliseconds = [1e3 * ours, 1e3 * plain, 1e3 * best["JAX"], torch]
+            rows.append([label, shape, *milliseconds, plain / ours, min(best.values()) / ours])
+    header = ["Noise", "S, G, K", "bayesops", "PyTensor", "JAX", "PyTorch"]
+    header += ["x PyTensor (target 8)", "x faster of the two (target 4)"]
+    print_table("Mixture likelihood: value and gradient, ms", header, rows)
+
+
+def high_rank() -> list[object]:
+    work = simulate(300, 20000, 275, "multinomial")
+    basis, latents = work.data["basis"], work.data["latents"].reshape(-1, 275)
+    logits = np.empty((300 * SOURCES, 20000))
+
+    def products() -> None:
+        np.dot(np.dot(latents, basis, out=logits), basis.T)
+
+    with one_core():
+        times = best_times({"fused": fused(work), "products": products}, rounds=3)
+    ratio = times["fused"] / times["products"]
+    return ["Time at (300, 20000, 275) over its matrix products alone", ratio, "at most 1.3"]
+
+
+def two_threads(shape: tuple[int, int, int], noise: str) -> list[object]:
+    call = fused(simulate(*shape, noise))
+
+    def on(threads: int) -> None:
+        bo.set_num_threads(threads)
+        call()
+        bo.set_num_threads(1)
+
+    times = best_times({"one": lambda: on(1), "two": lambda: on(2)})
+    return [f"Two threads over one, {NOISES[noise]} {shape}", times["one"] / times["two"], "1.6"]
+
+
+def _status_kilobytes(field: str) -> int:
+    with open("/proc/self/status") as status:
+        return next(int(line.split()[1]) for line in status if line.startswith(field))
+
+
+def _print_extra_memory() -> None:
+    """Run in a new process that maps every large allocation afresh."""
+    fused(simulate(8, 64, 16, "multinomial"))()
+    work = simulate(2000, 20000, 16, "multinomial")
+    call = fused(work)
+    call()
+    with open("/proc/self/clear_refs", "w") as peak:
+        peak.write("5")
+    before = _status_kilobytes("VmRSS")
+    call()
+    print(1024 * (_status_kilobytes("VmHWM") - before) / work.data["counts"].nbytes)
+
+
+def _print_compile_time() -> None:
+    work = simulate(50, 100, 4, "sampled")
+    assert bo.ops.mixture_logp  # imports stay outside the timing
+    start = time.perf_counter()
+    fused(work)()
+    print(time.perf_counter() - start)
+
+
+def _in_new_process(function: str, **environment: str) -> float:
+    command = [sys.executable, "-c", f"import benchmarks.mixture as m; m.{function}()"]
+    return float(subprocess.check_output(command, env=os.environ | environment))
+
+
+def scaling() -> list[list[object]]:
+    calls = {str(s): fused(simulate(s, 20000, 16, "multinomial")) for s in (200, 2000)}
+    with one_core():
+        times = best_times(calls)
+    rows: list[list[object]] = [
+        ["Time at 2,000 samples over 200", times["2000"] / times["200"], "at most 11"]
+    ]
+    if sys.platform == "linux":
+        extra = _in_new_process("_print_extra_memory", MALLOC_MMAP_THRESHOLD_="65536")
+        rows.append(["Extra memory at 2,000 samples over the counts' size", extra, "under 0.1"])
+    return rows
+
+
+def compile_times() -> list[list[object]]:
+    with tempfile.TemporaryDirectory() as cache:
+        environment = {"NUMBA_CACHE_DIR": cache, "PYTENSOR_FLAGS": f"base_compiledir={cache}"}
+        return [
+            [f"Compile time, {state} (s)", _in_new_process("_print_compile_time", **environment), ""]
+            for state in ("cold", "second process")
+        ]
+
+
+def main() -> None:
+    against_peers()
+    rows = [
+        high_rank(),
+        two_threads((200, 20000, 16), "multinomial"),
+        two_threads((200, 20000, 16), "sampled"),
+        two_threads((300, 20000, 275), "multinomial"),
+        *scaling(),
+        *compile_times(),
+    ]
+    print_table("Mixture likelihood: scaling", ["Measure", "Result", "Target"], rows)
+
+
+if __name__ == "__main__":
+    main()
