@@ -41,9 +41,10 @@ def _lower(op: Any, node: Any, **_: Any) -> Callable[..., Any]:
 
     def checked(*values: Any) -> Any:
         arrays = [jnp.asarray(a, v.dtype) for a, v in zip(values, node.inputs, strict=True)]
-        check_shapes(op.input_axes(), [array.shape for array in arrays])
+        if hasattr(op, "input_axes"):
+            check_shapes(op.input_axes(), [array.shape for array in arrays])
         outputs = [o.astype(v.dtype) for o, v in zip(function(*arrays), node.outputs, strict=True)]
-        return outputs[0] if len(outputs) == 1 else outputs
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     return checked
 

@@ -1,42 +1,50 @@
-"""Bring arguments of any rank to the fixed ranks that kernels take, checking them first."""
+"""Bring arguments of any rank to the fixed ranks that kernels take, and back.
+
+PyTensor's own `reshape` and `shape` do badly when lengths are unknown: JAX cannot trace their
+shape arithmetic, and `vectorize_graph` batches it, so that graphs take minutes to compile.
+"""
 
 import hashlib
-import math
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
+from functools import reduce
 from typing import Any, ClassVar
 
-import numba
 import numpy as np
 import pytensor.tensor as pt
 from pytensor.gradient import disconnected_type
-from pytensor.graph import Apply, Op
+from pytensor.graph import Apply, FunctionGraph, Op
 from pytensor.graph.replace import _vectorize_node
+from pytensor.graph.rewriting.basic import node_rewriter
 from pytensor.link.numba.cache import compile_numba_function_src
 from pytensor.link.numba.dispatch.basic import numba_njit, register_funcify_and_cache_key
 from pytensor.tensor import TensorVariable
+from pytensor.tensor.rewriting.basic import register_canonicalize, register_specialize
 
-from bayesops._cpu.jit import kernel, link_by_name
 from bayesops.ops import _jax
-from bayesops.ops._shapes import Axes, check_shapes, requirements
+from bayesops.ops._base import connected
+
+
+def fold(x: TensorVariable, *runs: int) -> TensorVariable:
+    """Merge each run of that many axes into one. A run of 0 adds an axis of length 1."""
+    return x if set(runs) == {1} else Fold(runs)(x)
+
+
+def unfold(x: TensorVariable, like: TensorVariable, *runs: int) -> TensorVariable:
+    """Undo `fold(like, *runs)`. Where a run is 1, x keeps its own length."""
+    return x if set(runs) == {1} else Unfold(runs)(x, like)
+
+
+def channel_runs(x: TensorVariable) -> tuple[int, int, int]:
+    """The runs that turn (N, C, ...) into (N, C, P)."""
+    if x.ndim < 2:
+        raise ValueError(f"x has shape {x.type.shape}, but must have (N, C, ...).")
+    return 1, 1, x.ndim - 2
 
 
 def lengths(x: TensorVariable) -> list[Any]:
     """The shape, with a number wherever the length is static."""
-    return [x.shape[i] if length is None else length for i, length in enumerate(x.type.shape)]
-
-
-def reshaped(x: TensorVariable, *groups: Sequence[Any]) -> TensorVariable:
-    """Reshape to one axis for each group of lengths. Unlike -1, products suit empty arrays."""
-    return x.reshape([math.prod(group) for group in groups])
-
-
-def by_channel(x: TensorVariable) -> TensorVariable:
-    """(N, C, ...) as (N, C, P)."""
-    if x.ndim < 2:
-        raise ValueError(f"x has shape {x.type.shape}, but must have (N, C, ...).")
-    shape = lengths(x)
-    return reshaped(x, shape[:1], shape[1:2], shape[2:])
+    return [Length(i - x.ndim)(x) if n is None else n for i, n in enumerate(x.type.shape)]
 
 
 def length_carrier(*shape: Any) -> TensorVariable:
@@ -46,116 +54,129 @@ def length_carrier(*shape: Any) -> TensorVariable:
 
 def ramp(length: Any, dtype: str) -> TensorVariable:
     """`arange`, which JAX would refuse for a computed length."""
+    if isinstance(length, int):
+        return pt.constant(np.arange(length, dtype=dtype))
     return pt.ones((length,), dtype)[:1].set(0).cumsum()
 
 
-def numbered_axes(ndim: int) -> Axes:
-    return tuple(f"axis{i}" for i in range(ndim))
+class Length(Op):
+    """The length of an axis counted from the end, which batching leaves alone."""
+
+    __props__ = ("axis",)
+
+    def __init__(self, axis: int) -> None:
+        self.axis = axis
+
+    def make_node(self, x: TensorVariable) -> Apply:
+        return Apply(self, [x], [pt.lscalar()])
+
+    def perform(self, node: Apply, inputs: Any, output_storage: Any) -> None:
+        output_storage[0][0] = np.array(inputs[0].shape[self.axis], "int64")
+
+    def connection_pattern(self, node: Apply) -> list[list[bool]]:
+        return [[False]]
+
+    def pullback(self, inputs: Any, outputs: Any, cotangents: Any) -> list[Any]:
+        return [disconnected_type()]
+
+    pushforward = pullback
 
 
-def positive_integer(name: str, value: Any) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__") or operator.index(value) < 1:
-        raise ValueError(f"{name} must be a whole number, 1 or more, not {value!r}.")
-    return operator.index(value)
+_vectorize_node.register(Length, lambda op, node, x: op.make_node(x))
 
 
-def checked(**arguments: tuple[TensorVariable, Axes]) -> TensorVariable:
-    """Return the first argument, once all of them are known to fit their named axes.
-
-    An op that gets reshaped arguments cannot report the shapes that the user passed.
-    """
-    values = [value for value, _ in arguments.values()]
-    layouts = {name: axes for name, (_, axes) in arguments.items()}
-    check_shapes(layouts, [value.type.shape for value in values])
-    if any(values[i].type.shape[axis] is None for i, axis in _constrained_axes(layouts)):
-        return CheckShapes(tuple(layouts.items()))(*values)
-    return values[0]
+@register_specialize
+@register_canonicalize("fast_compile")
+@node_rewriter([Length])
+def length_from_shape(graph: FunctionGraph, node: Apply) -> list[TensorVariable]:
+    (x,) = node.inputs
+    return [x.shape[x.ndim + node.op.axis]]
 
 
-def _constrained_axes(layouts: Mapping[str, Axes]) -> set[tuple[int, int]]:
-    rules = list(requirements(layouts))
-    return {rule[:2] for rule in rules} | {rule[2] for rule in rules if isinstance(rule[2], tuple)}
+class _Regroup(Op):
+    """A reshape of the first input, to products of the inputs' lengths."""
 
-
-class CheckShapes(Op):
-    __props__ = ("layouts",)
+    __props__ = ("runs",)
     view_map: ClassVar = {0: [0]}
     device = "cpu"
 
-    def __init__(self, layouts: tuple[tuple[str, Axes], ...]) -> None:
-        self.layouts = layouts
+    def __init__(self, runs: tuple[int, ...]) -> None:
+        self.runs = runs
 
-    def input_axes(self) -> dict[str, Axes]:
-        return dict(self.layouts)
+    def factors(self) -> list[list[tuple[int, int]]]:
+        """For each output axis, the (input, axis from the end) of each length in its product."""
+        raise NotImplementedError
+
+    def _run_axes(self) -> list[range]:
+        ends = [-sum(self.runs[i + 1 :]) for i in range(len(self.runs))]
+        return [range(end - run, end) for run, end in zip(self.runs, ends, strict=True)]
+
+    def _shape(self, shapes: Sequence[Sequence[Any]]) -> tuple[Any, ...]:
+        groups = [[shapes[i][axis] for i, axis in group] for group in self.factors()]
+        return tuple(
+            None if any(n is None for n in group) else reduce(operator.mul, group or [1])
+            for group in groups
+        )
+
+    def _apply(self, *arrays: Any) -> Any:
+        return arrays[0].reshape(self._shape([array.shape for array in arrays]))
 
     def make_node(self, *inputs: TensorVariable) -> Apply:
-        return Apply(self, inputs, [inputs[0].type()])
+        shape = self._shape([value.type.shape for value in inputs])
+        return Apply(self, inputs, [pt.tensor(dtype=inputs[0].dtype, shape=shape)])
 
     def perform(self, node: Apply, inputs: Any, output_storage: Any) -> None:
-        check_shapes(self.input_axes(), [array.shape for array in inputs])
-        output_storage[0][0] = inputs[0]
+        output_storage[0][0] = self._apply(*inputs)
+
+    def infer_shape(self, node: Apply, input_shapes: Any) -> list[tuple[Any, ...]]:
+        return [self._shape(input_shapes)]
 
     def jax_function(self, node: Apply) -> Callable[..., Sequence[Any]]:
-        return lambda *arrays: arrays[:1]
-
-    def infer_shape(self, node: Apply, input_shapes: Any) -> Any:
-        return input_shapes[:1]
+        return lambda *arrays: [self._apply(*arrays)]
 
     def connection_pattern(self, node: Apply) -> list[list[bool]]:
         return [[position == 0] for position in range(len(node.inputs))]
 
-    def pullback(self, inputs: Any, outputs: Any, cotangents: Any) -> list[Any]:
-        return [cotangents[0], *(disconnected_type() for _ in inputs[1:])]
-
     def pushforward(self, inputs: Any, outputs: Any, tangents: Any) -> list[Any]:
-        return tangents[:1]
+        return [self(tangents[0], *inputs[1:]) if connected(tangents[0]) else disconnected_type()]
 
 
-@_vectorize_node.register(CheckShapes)
-def _vectorize(op: CheckShapes, node: Apply, *inputs: TensorVariable) -> Apply:
-    layouts = tuple(
-        (name, (*(f"{name}_batch{value.ndim - i}" for i in range(value.ndim - len(axes))), *axes))
-        for (name, axes), value in zip(op.layouts, inputs, strict=True)
+class Fold(_Regroup):
+    def factors(self) -> list[list[tuple[int, int]]]:
+        return [[(0, axis) for axis in axes] for axes in self._run_axes()]
+
+    def pullback(self, inputs: Any, outputs: Any, cotangents: Any) -> list[Any]:
+        return [Unfold(self.runs)(cotangents[0], inputs[0])]
+
+
+class Unfold(_Regroup):
+    def factors(self) -> list[list[tuple[int, int]]]:
+        return [
+            [(0, own) if len(axes) == 1 else (1, axis)]
+            for own, axes in enumerate(self._run_axes(), -len(self.runs))
+            for axis in axes
+        ]
+
+    def pullback(self, inputs: Any, outputs: Any, cotangents: Any) -> list[Any]:
+        return [Fold(self.runs)(cotangents[0]), disconnected_type()]
+
+
+@_vectorize_node.register(_Regroup)
+def _vectorize(op: _Regroup, node: Apply, *inputs: TensorVariable) -> Apply:
+    batch = (1,) * (inputs[0].ndim - node.inputs[0].ndim)
+    return type(op)(batch + op.runs).make_node(*inputs)
+
+
+@register_funcify_and_cache_key(_Regroup)
+def _lower(op: _Regroup, node: Apply, **_: Any) -> tuple[Any, str]:
+    names = ", ".join(f"x{position}" for position in range(len(node.inputs)))
+    shape = "".join(
+        (" * ".join(f"x{i}.shape[{axis}]" for i, axis in group) or "1") + ", "
+        for group in op.factors()
     )
-    return CheckShapes(layouts).make_node(*inputs)
+    source = f"def regroup({names}):\n    return np.ascontiguousarray(x0).reshape(({shape}))"
+    function = compile_numba_function_src(source, "regroup", {"np": np})
+    return numba_njit(function), hashlib.sha256(source.encode()).hexdigest()
 
 
-_checks_by_token: dict[int, dict[str, Axes]] = {}
-
-
-def _raise_mismatch(token: int, flat_shapes: np.ndarray) -> None:
-    layouts, numbers = _checks_by_token[token], iter(flat_shapes.tolist())
-    check_shapes(layouts, [[next(numbers) for _ in axes] for axes in layouts.values()])
-
-
-@kernel(nogil=False)
-def _refuse(token: int, flat_shapes: np.ndarray) -> int:
-    """Cached code cannot raise a message with numbers in it, so Python does."""
-    with numba.objmode():
-        _raise_mismatch(token, flat_shapes)
-    return 0
-
-
-@register_funcify_and_cache_key(CheckShapes)
-def _lower(op: CheckShapes, node: Apply, **_: Any) -> tuple[Any, str]:
-    token = int(hashlib.sha256(repr(op.layouts).encode()).hexdigest()[:15], 16)
-    _checks_by_token[token] = op.input_axes()
-    refuse, symbol = link_by_name(_refuse, [numba.int64, numba.int64[::1]])
-    names = [f"x{position}" for position in range(len(node.inputs))]
-    mismatches = [
-        f"x{position}.shape[{axis}] != "
-        + (str(other) if isinstance(other, int) else f"x{other[0]}.shape[{other[1]}]")
-        for position, axis, other, _ in requirements(op.input_axes())
-    ]
-    shapes = " + ".join(f"{x}.shape" for x, v in zip(names, node.inputs, strict=True) if v.ndim)
-    source = f"""
-def check({", ".join(names)}):
-    if {" or ".join(mismatches)}:
-        refuse(({token}, np.array({shapes})))
-    return x0
-"""
-    function = compile_numba_function_src(source, "check", {"np": np, "refuse": refuse})
-    return numba_njit(function), hashlib.sha256((source + symbol).encode()).hexdigest()
-
-
-_jax.register_on_first_use(CheckShapes)
+_jax.register_on_first_use(_Regroup)

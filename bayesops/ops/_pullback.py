@@ -14,6 +14,11 @@ from bayesops.ops._base import FusedOp, connected, formula_pullback
 from bayesops.ops._shapes import Axes
 
 
+def _of_floats(inputs: Any, tangents: Any) -> list[Any]:
+    pairs = zip(inputs, tangents, strict=True)
+    return [t if value.dtype.startswith("float") else disconnected_type() for value, t in pairs]
+
+
 class DifferentiableOp(FusedOp):
     """An op with a `GradientOp`. Its first output is the value; others only save work there."""
 
@@ -39,6 +44,9 @@ class DifferentiableOp(FusedOp):
             cotangent = cotangents[0].astype(outputs[0].dtype)
             partials = gradient(*inputs, cotangent, *saved, return_list=True)
         return [*partials, *(disconnected_type() for _ in inputs[count:])]
+
+    def pushforward(self, inputs: Any, outputs: Any, tangents: Any) -> list[Any]:
+        return super().pushforward(inputs, outputs, _of_floats(inputs, tangents))
 
 
 class GradientOp(FusedOp):
@@ -86,6 +94,9 @@ class GradientOp(FusedOp):
     def pullback(self, inputs: Any, outputs: Any, cotangents: Any) -> list[Any]:
         partials = super().pullback(inputs, outputs, cotangents)
         return [p if self._depends_on(i) else disconnected_type() for i, p in enumerate(partials)]
+
+    def pushforward(self, inputs: Any, outputs: Any, tangents: Any) -> list[Any]:
+        return super().pushforward(inputs, outputs, _of_floats(inputs, tangents))
 
 
 @register_specialize

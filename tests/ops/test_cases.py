@@ -55,7 +55,7 @@ def test_numba_with_unknown_shapes_and_strided_arrays(case):
 
 @pytest.mark.parametrize("case", TYPICAL + [c for c in CASES if c.label == "empty"], ids=str)
 def test_jax(case):
-    check_case(case, "JAX", static=case.op == "irfft" and "s" in case.options)
+    check_case(case, "JAX", static=False)
 
 
 @typical_cases

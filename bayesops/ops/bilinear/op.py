@@ -9,8 +9,9 @@ from pytensor.tensor import TensorVariable
 
 from bayesops._cpu.jit import Kernel
 from bayesops.ops._base import as_floats
+from bayesops.ops._checks import checked, positive_integer
 from bayesops.ops._device import resolve_device
-from bayesops.ops._layout import checked, lengths, positive_integer, ramp, reshaped
+from bayesops.ops._layout import fold, lengths, ramp, unfold
 from bayesops.ops._pullback import DifferentiableOp, GradientOp
 from bayesops.ops._shapes import Axes
 from bayesops.ops.bilinear import cpu
@@ -58,8 +59,7 @@ def compact_bilinear_pooling(
     x1, x2 = as_floats(x1, x2)
     size = positive_integer("output_dim", output_dim)
     x1 = checked(x1=(x1, ("B", "H", "W", "d1")), x2=(x2, ("B", "H", "W", "d2")))
-    pixels = lengths(x1)[:3]
-    kept, pooled = (pixels[:1], pixels[1:]) if sum_pool else (pixels, [])
+    kept = 1 if sum_pool else 3
     coefficients = np.random.default_rng(random_seed).integers(_PRIME, size=(2, 2, 4))
 
     features, sketches = [], []
@@ -73,10 +73,10 @@ def compact_bilinear_pooling(
         x = checked(**layouts, **{f"s{side}": (s, ("d",))})
         if s.dtype.startswith("float"):  # outside the op, these signs get a gradient
             x, s = x * s.astype(x.dtype), pt.ones_like(h)
-        features.append(reshaped(x, kept, pooled, [count]))
+        features.append(fold(x, kept, 3 - kept, 1))
         sketches += [h, s.astype("int64")]
     op = CompactBilinear(device=resolve_device(device), output_dim=size)
-    return op(*features, *sketches).reshape([*kept, size])
+    return unfold(op(*features, *sketches), x1, kept, 1)
 
 
 def _hashed(coefficients: np.ndarray, count: Any) -> Any:

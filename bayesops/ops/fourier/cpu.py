@@ -108,3 +108,13 @@ def inverse_real_fft(
             _scale_unmirrored(chunk, n, 1 / weight)
             c2r(chunk, x[start : start + len(chunk)], MIDDLE, False, weight * n**-exponent, 1)
     return (x,)
+
+
+@kernel
+def resize(x: ndarray, length: ndarray) -> tuple[ndarray]:
+    out = np.zeros((x.shape[0], len(length), x.shape[2]), x.dtype)
+    for a in range(len(x)):
+        source, target = x[a].reshape(-1), out[a].reshape(-1)
+        for i in range(min(len(source), len(target))):
+            target[i] = source[i]
+    return (out,)

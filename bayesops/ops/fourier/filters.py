@@ -8,8 +8,11 @@ import pytensor.tensor as pt
 from pytensor.tensor import TensorVariable
 
 from bayesops.ops._base import as_floats
-from bayesops.ops._layout import checked, lengths, numbered_axes, ramp
+from bayesops.ops._checks import checked, numbered_axes
+from bayesops.ops._device import resolve_device
+from bayesops.ops._layout import lengths, ramp
 from bayesops.ops._shapes import check_shapes
+from bayesops.ops.fourier import device_filters
 from bayesops.ops.fourier.transforms import as_axes, real_signal, rfft
 
 
@@ -44,6 +47,8 @@ def circular_convolve(
         )
 
     x = checked(x=layout("x", x), y=layout("y", y))
+    if (device := resolve_device(device)) != "cpu":
+        return device_filters.convolve(x, y, as_axes(axes, ndim), device)
     (a, b), (c, d) = rfft(x, from_end, device=device), rfft(y, from_end, device=device)
     length = lengths(x)[from_end[-1]]
     return real_signal(
@@ -79,6 +84,8 @@ def laplacian_smooth(
     x, sigma, power = as_floats(x, sigma, power)
     check_shapes({"sigma": (), "power": ()}, [sigma.type.shape, power.type.shape])
     axes = as_axes(axes, x.ndim)
+    if (device := resolve_device(device)) != "cpu":
+        return device_filters.Smooth(device=device, ndim=x.ndim, axes=axes)(x, sigma, power)
     roughness = 0
     for axis in axes:
         n = lengths(x)[axis]

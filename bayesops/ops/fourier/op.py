@@ -148,3 +148,37 @@ class InverseRealFft(FusedOp):
 
     def pushforward(self, inputs: Any, outputs: Any, tangents: Any) -> list[Any]:
         return [self(*_or_zeros(tangents[:2], inputs[:2]), inputs[2])]
+
+
+class Resize(FusedOp):
+    """Cut the axis, or pad it with zeros. It only copies, so it always runs on the host."""
+
+    __props__ = ("device",)
+
+    def input_axes(self) -> dict[str, Axes]:
+        return {"x": ("A", "old", "B"), "length": ("n", 0)}
+
+    def output_axes(self) -> list[Axes]:
+        return [("A", "n", "B")]
+
+    def cpu_kernel(self) -> tuple[Kernel, tuple[Any, ...]]:
+        return cpu.resize, ()
+
+    def jax_function(self, node: Apply) -> Callable[..., Sequence[Any]]:
+        import jax.numpy as jnp
+
+        def resize(x: Any, length: Any) -> Sequence[Any]:
+            missing = max(len(length) - x.shape[1], 0)
+            return [jnp.pad(x[:, : len(length)], [(0, 0), (0, missing), (0, 0)])]
+
+        return resize
+
+    def connection_pattern(self, node: Apply) -> list[list[bool]]:
+        return [[True], [False]]
+
+    def pullback(self, inputs: Any, outputs: Any, cotangents: Any) -> list[Any]:
+        length = length_carrier(lengths(inputs[0])[1])
+        return [self(*_or_zeros(cotangents, outputs), length), disconnected_type()]
+
+    def pushforward(self, inputs: Any, outputs: Any, tangents: Any) -> list[Any]:
+        return [self(*_or_zeros(tangents[:1], inputs[:1]), inputs[1])]

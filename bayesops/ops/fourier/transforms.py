@@ -3,22 +3,14 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-import pytensor.tensor as pt
 from numpy.lib.array_utils import normalize_axis_tuple
 from pytensor.tensor import TensorVariable
 
 from bayesops.ops._base import FusedOp, as_floats
+from bayesops.ops._checks import checked, numbered_axes, positive_integer
 from bayesops.ops._device import resolve_device
-from bayesops.ops._layout import (
-    checked,
-    length_carrier,
-    lengths,
-    numbered_axes,
-    positive_integer,
-    reshaped,
-)
-from bayesops.ops.fourier.op import ComplexFft, InverseRealFft, RealFft
+from bayesops.ops._layout import fold, length_carrier, lengths, unfold
+from bayesops.ops.fourier.op import ComplexFft, InverseRealFft, RealFft, Resize
 
 Pair = tuple[TensorVariable, TensorVariable]
 _FORWARD_EXPONENTS = {None: 0.0, "backward": 0.0, "ortho": 0.5, "forward": 1.0}
@@ -88,7 +80,7 @@ def rfft(
 def irfft(
     re: Any,
     im: Any,
-    s: Sequence[int] | int | None = None,
+    s: Any = None,
     axes: Sequence[int] | int = (-1,),
     norm: str = "backward",
     *,
@@ -111,7 +103,7 @@ def irfft(
         return real_signal(re, im, 2 * (lengths(re)[axes[-1]] - 1), axes, norm, device)
     sizes = [
         n if isinstance(n, TensorVariable) else positive_integer("Each length in s", n)
-        for n in (s if np.ndim(s) else [s])  # type: ignore[union-attr]
+        for n in (s if isinstance(s, Sequence) or getattr(s, "ndim", 0) else [s])
     ]
     if len(sizes) != len(axes):
         raise ValueError(
@@ -165,11 +157,9 @@ def _pair(re: Any, im: Any) -> Pair:
 def _along(
     op: FusedOp, parts: Sequence[TensorVariable], axis: int, *extra: TensorVariable
 ) -> list[TensorVariable]:
-    shape = lengths(parts[0])
-    before, after = shape[:axis], shape[axis + 1 :]
-    folded = [reshaped(part, before, [shape[axis]], after) for part in parts]
-    outputs = op(*folded, *extra, return_list=True)
-    return [out.reshape([*before, lengths(out)[1], *after]) for out in outputs]
+    runs = (axis, 1, parts[0].ndim - 1 - axis)
+    outputs = op(*(fold(part, *runs) for part in parts), *extra, return_list=True)
+    return [unfold(out, parts[0], *runs) for out in outputs]
 
 
 def _along_each(op: ComplexFft, parts: Pair, axes: Sequence[int]) -> Pair:
@@ -180,9 +170,6 @@ def _along_each(op: ComplexFft, parts: Pair, axes: Sequence[int]) -> Pair:
 
 
 def _resized(x: TensorVariable, axis: int, length: Any) -> TensorVariable:
-    shape = lengths(x)
-    if isinstance(shape[axis], int) and isinstance(length, int) and shape[axis] == length:
+    if isinstance(length, int) and x.type.shape[axis] == length:
         return x
-    kept = x[(slice(None),) * axis + (slice(length),)]
-    out = pt.zeros([*shape[:axis], length, *shape[axis + 1 :]], x.dtype)
-    return out[(slice(None),) * axis + (slice(shape[axis]),)].set(kept)
+    return _along(Resize(device="cpu"), [x], axis, length_carrier(length))[0]

@@ -61,13 +61,14 @@ class Gmm(DifferentiableOp):
 
         # Weights stay outside the exponent, so that one of zero has a finite gradient.
         candidates = pt.switch(weights[:, None] > 0, components, impossible)
-        lowest = pt.full((1, x.shape[0]), np.finfo(x.dtype).min, x.dtype)
+        lowest = pt.full((1, x.shape[0]), -np.sqrt(np.finfo(x.dtype).max), x.dtype)
         peak = pt.concatenate([candidates, lowest]).max(axis=0)
         largest = np.floor(np.log(np.finfo(x.dtype).max))
         ratios = pt.exp(pt.minimum(components - peak, largest))
         logp = peak + pt.log((weights[:, None] * ratios).sum(axis=0))
         invalid = pt.any(weights < 0) | pt.any(pt.eq(diagonal, 0))
-        return [pt.switch(invalid, impossible, logp), components]
+        # Differentiation takes outputs to be ends of the graph, hence the copy.
+        return [pt.switch(invalid, impossible, logp), components.copy()]
 
     def cpu_kernel(self) -> tuple[Kernel, tuple[Any, ...]]:
         return cpu.value, ()

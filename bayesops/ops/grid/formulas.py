@@ -6,7 +6,7 @@ import numpy as np
 import pytensor.tensor as pt
 from pytensor.tensor import TensorVariable
 
-from bayesops.ops._layout import lengths, ramp, reshaped
+from bayesops.ops._layout import fold, lengths, ramp, unfold
 from bayesops.ops.grid.cpu import cubic_far, cubic_near
 
 
@@ -24,7 +24,7 @@ def grid_sample(
     x: TensorVariable, grid: TensorVariable, mode: str, padding: str, align_corners: bool
 ) -> TensorVariable:
     (samples, channels, *sizes), dims = lengths(x), x.ndim - 2
-    points = reshaped(grid, [samples], lengths(grid)[1:-1], [dims])
+    points = fold(grid, 1, dims, 1)
     # Each array below is (N, points, taps along z, y and x).
     offset, weight, inside, undefined = 0, 1, np.True_, np.False_
     for axis, size in enumerate(sizes):
@@ -38,13 +38,13 @@ def grid_sample(
         undefined = undefined | is_nan
 
     # Taps outside read one extra pixel of zeros; a weight of zero would let NaN through.
-    pixels = reshaped(x, [samples], [channels], sizes).transpose(0, 2, 1)
+    pixels = fold(x, 1, 1, dims).transpose(0, 2, 1)
     pixels = pt.concatenate([pixels, pt.zeros((samples, 1, channels), x.dtype)], axis=1)
     sample = pt.shape_padright(ramp(samples, "int64"), dims + 1)
     values = pixels[sample, pt.switch(inside, offset, math.prod(sizes))]
     out = (values * pt.shape_padright(weight)).sum(axis=tuple(range(2, 2 + dims)))
     out = pt.switch(pt.shape_padright(undefined), np.asarray(np.nan, x.dtype), out)
-    return out.transpose(0, 2, 1).reshape([samples, channels, *lengths(grid)[1:-1]])
+    return pt.moveaxis(unfold(out, grid, 1, dims, 1), -1, 1)
 
 
 def _pixel(

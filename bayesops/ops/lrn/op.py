@@ -7,8 +7,9 @@ from pytensor.tensor import TensorVariable
 
 from bayesops._cpu.jit import Kernel
 from bayesops.ops._base import as_floats
+from bayesops.ops._checks import positive_integer
 from bayesops.ops._device import resolve_device
-from bayesops.ops._layout import by_channel, lengths, positive_integer
+from bayesops.ops._layout import channel_runs, fold, unfold
 from bayesops.ops._pullback import DifferentiableOp, GradientOp
 from bayesops.ops._shapes import Axes
 from bayesops.ops.lrn import cpu
@@ -43,7 +44,8 @@ def local_response_norm(
     """
     x, alpha, beta, k = as_floats(x, alpha, beta, k)
     op = Lrn(device=resolve_device(device), size=positive_integer("size", size))
-    return op(by_channel(x), alpha, beta, k).reshape(lengths(x))
+    runs = channel_runs(x)
+    return unfold(op(fold(x, *runs), alpha, beta, k), x, *runs)
 
 
 class Lrn(DifferentiableOp):

@@ -7,8 +7,9 @@ from pytensor.tensor import TensorVariable
 
 from bayesops._cpu.jit import Kernel
 from bayesops.ops._base import as_floats
+from bayesops.ops._checks import checked, numbered_axes
 from bayesops.ops._device import resolve_device
-from bayesops.ops._layout import by_channel, checked, lengths, numbered_axes
+from bayesops.ops._layout import channel_runs, fold, unfold
 from bayesops.ops._pullback import DifferentiableOp, GradientOp
 from bayesops.ops._shapes import Axes
 from bayesops.ops.rbf import cpu
@@ -36,10 +37,10 @@ def gaussian_rbf(
     A tensor with the shape of `x`.
     """
     x, weights, mu, sigma = as_floats(x, weights, mu, sigma)
-    x_axes = ("N", "C", *numbered_axes(x.ndim)[2:])
+    runs, x_axes = channel_runs(x), ("N", "C", *numbered_axes(x.ndim)[2:])
     x = checked(x=(x, x_axes), weights=(weights, ("C", "nodes")))
-    out = Rbf(device=resolve_device(device))(by_channel(x), weights, mu, sigma)
-    return out.reshape(lengths(x))
+    out = Rbf(device=resolve_device(device))(fold(x, *runs), weights, mu, sigma)
+    return unfold(out, x, *runs)
 
 
 class Rbf(DifferentiableOp):
