@@ -54,7 +54,7 @@ def load_rnamix(folder: str | os.PathLike[str] | None = None) -> Dataset:
     counts = read_counts(counts_file)
     counts = counts[~counts.index.str.startswith("ERCC-")]
 
-    shares = pd.read_csv(metadata_file).loc[counts.columns].filter(regex="_prop$")
+    shares = pd.read_csv(metadata_file).rename_axis("sample").filter(regex="_prop$")
     shares = shares.rename(columns=lambda name: name.removesuffix("_prop")).sort_index(axis=1)
     shares = shares.div(shares.sum(axis=1), axis=0)  # thirds are written as 0.33
     pure = shares.max(axis=1) == 1

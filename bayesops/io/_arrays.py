@@ -22,12 +22,20 @@ from bayesops.io._matrix import (
     spans,
 )
 from bayesops.io._numbers import is_gap, is_number
+from bayesops.io._table import cell_text
 
 _COUNT_LAYERS = ("counts", "count", "rawcounts", "raw")
 
 
 def _labels(index: Iterable[object]) -> list[str]:
-    return [clean(label) if label is not None and label == label else "" for label in index]
+    return [
+        clean(label)
+        if isinstance(label, str)
+        else ""
+        if pd.isna(label) is True
+        else cell_text(label)
+        for label in index
+    ]
 
 
 def _from_array(name: str, values: Any, genes: list[str], samples: list[str]) -> Matrix:
@@ -49,7 +57,7 @@ def _from_array(name: str, values: Any, genes: list[str], samples: list[str]) ->
     return Matrix(name, genes, samples, take)
 
 
-def read_frame(frame: pd.DataFrame) -> Matrix:
+def read_frame(frame: pd.DataFrame, options: Options) -> Matrix:
     name = "the count table"
     if frame.columns.nlevels > 1:
         raise InputError(f"{name} has several levels of column names. Keep the samples' level.")
@@ -84,7 +92,7 @@ def read_frame(frame: pd.DataFrame) -> Matrix:
     else:
         columns = [_numbers(name, part.iloc[:, at], genes) for at in range(len(kept))]
         values = compact(np.column_stack(columns))
-    if looks_transposed(genes, samples):
+    if looks_transposed(genes, samples, options):
         values, genes, samples = values.T, samples, genes
         notes.append(TRANSPOSED_NOTE)
     matrix = _from_array(name, values, genes, samples)
@@ -213,7 +221,7 @@ def read_mtx(path: Path, options: Options) -> Matrix:
         if entries > 2 * lines:  # a symmetric array stores half
             raise ValueError(f"it states {entries:,} values and has {lines:,} lines")
         _limits.check_memory(name, entries, 4)
-        values = mmread(path)
+        values = mmread(path, spmatrix=False)
     except InputError:
         raise
     except (ValueError, OverflowError, EOFError, OSError) as error:

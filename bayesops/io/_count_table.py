@@ -39,7 +39,10 @@ def read_count_table(path: Path, sample: str, options: Options) -> Matrix:
         labels += [clean(row.split("\t", at + 1)[at]) for _, row in rows]
         lines += [number for number, _ in rows]
         store.append(parser.parse(rows))
-    if layout.stated_rows not in (None, len(labels)):
+    if layout.numeric_ids:
+        labels = [_whole_id(label, parser.decimal or ".") for label in labels]
+    total_row = is_summary_row(labels[-1])
+    if layout.stated_rows not in (None, len(labels), len(labels) - total_row):
         raise InputError(
             f"{name} states {layout.stated_rows:,} genes on its second line and holds "
             f"{len(labels):,}. If it is truncated, copy it again; otherwise correct that line."
@@ -55,11 +58,17 @@ def read_count_table(path: Path, sample: str, options: Options) -> Matrix:
         notes.append(
             f"The strand {options.strand!r} was ignored: only STAR's files offer a choice."
         )
-    if looks_transposed(labels, layout.samples):
+    if looks_transposed(labels, layout.samples, options):
         matrix.genes, matrix.samples, matrix.take = layout.samples, labels, store.rows_transposed
         matrix.line_of = lambda _, sample: lines[sample]
         notes.append(TRANSPOSED_NOTE)
     return matrix
+
+
+def _whole_id(label: str, decimal: str) -> str:
+    """An Entrez id that was written as a quantity, as R writes 100000 as 1e+05."""
+    value = None if label.isascii() and label.isdigit() else parse_number(label, decimal)
+    return str(int(value)) if value is not None and value.is_integer() else label
 
 
 def _data_rows(table: Table, layout: Layout) -> Iterator[Row]:
@@ -90,14 +99,14 @@ class _Parser:
 
     def __init__(self, table: Table, layout: Layout) -> None:
         self._table, self._layout = table, layout
-        self._decimal = ""  # not looked for while every value is a plain integer
+        self.decimal = ""  # not looked for while every value is a plain integer
 
     def parse(self, rows: tuple[Row, ...]) -> np.ndarray:
-        if not self._decimal:
+        if not self.decimal:
             if (whole := self._parse_plain(rows, np.int32)) is not None:
                 return whole
-            self._decimal = self._find_decimal_mark()
-        values = self._parse_plain(rows, np.float64) if self._decimal == "." else None
+            self.decimal = self._find_decimal_mark()
+        values = self._parse_plain(rows, np.float64) if self.decimal == "." else None
         return self._parse_cells(rows) if values is None else values
 
     def _parse_plain(self, rows: tuple[Row, ...], dtype: type) -> np.ndarray | None:
@@ -132,7 +141,7 @@ class _Parser:
 
     def _parse_cells(self, rows: tuple[Row, ...]) -> np.ndarray:
         layout = self._layout
-        parse = lru_cache(1 << 16)(partial(parse_number, decimal=self._decimal))
+        parse = lru_cache(1 << 16)(partial(parse_number, decimal=self.decimal))
         values = np.empty((len(rows), len(layout.columns)))
         for at, (number, row) in enumerate(rows):
             cells = row.split("\t")
@@ -143,7 +152,7 @@ class _Parser:
                 raise InputError(
                     f"{self._table.path}, line {number}, gene {listed([cells[layout.id_column]])}"
                     f"{sample}: {listed([cells[layout.columns[bad]]])} is not a number with "
-                    f"{self._decimal!r} as its decimal mark. Correct the cell, or delete the row."
+                    f"{self.decimal!r} as its decimal mark. Correct the cell, or delete the row."
                 )
             values[at] = parsed
         return values

@@ -16,7 +16,7 @@ from bayesops._errors import InputError
 from bayesops.io import _arrays, _files
 from bayesops.io._count_table import read_count_table
 from bayesops.io._genes import GenePlan, plan_genes, read_tx2gene
-from bayesops.io._labels import bam_stem, counted, listed, match_genes
+from bayesops.io._labels import bam_stem, counted, is_bam, listed, match_genes
 from bayesops.io._layout import STRANDS
 from bayesops.io._matrix import Matrix, Options, Store, compact
 from bayesops.io._paths import find_count_files, names_from_paths
@@ -66,16 +66,10 @@ def read_counts(
     options = Options(strand, layer, allow_normalized, streaming=False)
     matrix, plan, attrs = _open(source, tx2gene, options)
     with closing(matrix):
-        if (
-            isinstance(source, pd.DataFrame)
-            and source.attrs == attrs
-            and source.dtypes.nunique() == 1
-            and source.index.tolist() == plan.genes
-            and source.columns.tolist() == matrix.samples
-            and isinstance(source.dtypes.iloc[0], np.dtype)
-            and source.dtypes.iloc[0].kind in "iuf"
-        ):
-            return source
+        if _is_own_result(source, plan.genes, matrix.samples):
+            same = source if source.attrs == attrs else source.copy(deep=False)
+            same.attrs = attrs
+            return same
         values = matrix.take(slice(0, len(matrix.samples)))
     return _frame(plan.apply(values), pd.Index(plan.genes), matrix.samples, attrs)
 
@@ -88,15 +82,19 @@ def iter_counts(
     strand: str = "unstranded",
     layer: str | None = None,
     allow_normalized: bool = False,
+    expected_genes: Iterable[str] = (),
 ) -> Iterator[pd.DataFrame]:
     """Yield the table of `read_counts` in chunks of at most `chunk_samples` samples.
 
     Files are parsed once, into a temporary file, and checked in full before the first chunk.
     Every chunk has the same genes and notes, and `attrs["n_samples"]` counts all the samples.
+    `expected_genes`, such as those of a saved fit, help to recognise a transposed table.
     """
     if chunk_samples < 1:
         raise InputError(f"A chunk needs at least one sample, not {chunk_samples}.")
-    options = Options(strand, layer, allow_normalized, streaming=True)
+    options = Options(
+        strand, layer, allow_normalized, streaming=True, expected_genes=frozenset(expected_genes)
+    )
     matrix, plan, attrs = _open(source, tx2gene, options)
     attrs["n_samples"] = len(matrix.samples)
     genes = pd.Index(plan.genes)
@@ -109,6 +107,13 @@ def report(notes: Iterable[str]) -> None:
     """Show notes to a Python user."""
     for note in notes:
         _log.warning("%s", note)
+
+
+def _is_own_result(source: Any, genes: list[str], samples: list[str]) -> bool:
+    if not isinstance(source, pd.DataFrame) or "notes" not in source.attrs:
+        return False
+    one_block = set(source.dtypes) in ({np.dtype(np.int32)}, {np.dtype(np.float64)})
+    return one_block and source.index.tolist() == genes and source.columns.tolist() == samples
 
 
 def _frame(values: np.ndarray, genes: pd.Index, samples: list[str], attrs: dict) -> pd.DataFrame:
@@ -136,7 +141,7 @@ def _open(source: Any, tx2gene: Any, options: Options) -> tuple[Matrix, GenePlan
         # so a frame that was read before is checked again.
         attrs |= source.attrs
         _refuse_layer("a DataFrame", options)
-        matrix = _arrays.read_frame(source)
+        matrix = _arrays.read_frame(source, options)
     elif hasattr(source, "obs_names") and hasattr(source, "layers"):
         matrix = _arrays.read_anndata(source, options)
     else:
@@ -150,6 +155,8 @@ def _open(source: Any, tx2gene: Any, options: Options) -> tuple[Matrix, GenePlan
     notes += matrix.notes + _tidy_samples(matrix)
     plan = plan_genes(matrix.name, matrix.genes, transcripts)
     notes += plan.notes
+    if options.allow_normalized:
+        attrs["allow_normalized"] = True  # in case the sheet shows the table to be transposed
     allowed = options.allow_normalized or scale_was_accepted(attrs["notes"])
     notes += check_values(matrix, plan.rows, allowed)
     notes = [note for note in dict.fromkeys(notes) if note not in attrs["notes"]]
@@ -165,6 +172,8 @@ def _list_files(source: Any) -> tuple[list[Path], list[str]]:
     paths: list[Path] = []
     notes: list[str] = []
     for entry in source:
+        if isinstance(entry, pd.DataFrame):
+            raise InputError("A list of counts holds paths. Join DataFrames with pandas.concat.")
         path = _files.as_path(entry, "the counts")
         found, skipped = find_count_files(path) if os.path.isdir(path) else ([path], [])
         paths += found
@@ -204,7 +213,12 @@ def _tidy_samples(matrix: Matrix) -> list[str]:
             "name, or add up the columns if they are lanes of one library."
         )
     short = [bam_stem(sample) for sample in samples]
-    if short == samples or len(set(short)) < len(short):
+    # Once R has turned a path's slashes into dots, only the sheet can say which part is the name.
+    dotted = any(
+        is_bam(old) and old.startswith(new) and "." in new
+        for old, new in zip(samples, short, strict=True)
+    )
+    if short == samples or dotted or len(set(short)) < len(short):
         return []
     matrix.samples = short
     old, new = next(pair for pair in zip(samples, short, strict=True) if pair[0] != pair[1])

@@ -93,6 +93,8 @@ def _only_member(path: Path, archive: zipfile.ZipFile) -> IO[bytes]:
             f"{path} is an archive of {len(members)} files. Unpack it and name the table or "
             "folder; if it is a spreadsheet, save it as .xlsx or CSV."
         )
+    stated = members[0].file_size
+    _limits.check_unpacked(str(path), stated, path.stat().st_size, _limits.MAX_TEXT_BYTES)
     try:
         return archive.open(members[0])
     except RuntimeError as error:  # a password, or an unknown method
@@ -155,7 +157,14 @@ def count_lines(path: Path, max_bytes: int, max_lines: int) -> int:
         _limits.check_unpacked(str(path), packed, packed, max_bytes)
         while chunk := stream.read(1 << 20):
             size += len(chunk)
-            _limits.check_unpacked(str(path), size, packed, max_bytes)
+            consumed = _packed_position(stream, packed)
+            _limits.check_unpacked(str(path), size, consumed, max_bytes)
+            if size - len(chunk) <= _limits.EXPANSION_ALLOWANCE < size:
+                # By now the whole can be foreseen, without waiting to unpack it.
+                at_least = size * packed // consumed // 2
+                _limits.check_unpacked(str(path), at_least, packed, max_bytes)
+                separators = max(chunk.count(separator) for separator in b"\t,;")
+                _limits.check_cells(str(path), at_least * separators // len(chunk))
             feeds += chunk.count(b"\n")
             returns += chunk.count(b"\r") if b"\r" in chunk else 0
             unbroken = 0 if b"\n" in chunk or b"\r" in chunk else unbroken + len(chunk)
@@ -170,6 +179,14 @@ def count_lines(path: Path, max_bytes: int, max_lines: int) -> int:
                     "Keep only the rows and columns that you need."
                 )
     return max(feeds, returns) + 1
+
+
+def _packed_position(stream: IO[bytes], packed: int) -> int:
+    """How much of the file on disk has been read."""
+    try:
+        return os.lseek(stream.fileno(), 0, os.SEEK_CUR)
+    except io.UnsupportedOperation:  # a zip member, whose stated size was checked instead
+        return packed
 
 
 def read_lines(path: Path, notes: list[str]) -> Iterator[str]:

@@ -21,6 +21,7 @@ _ANNOTATION = re.compile(
     r"|(gene|transcript|exon|eff|effective)?length|(gene)?(description|type|biotype)|gc(content)?"
     r"|percentgc|transcriptids|notes?|comments?|(grand|row)?(total|sum)|(base|row)?mean|average"
 )
+_ROW_NUMBER_HEADERS = ("", "x", "unnamed0", "index", "no")
 _ESTIMATED_COUNTS = ("numreads", "estcounts", "expectedcount")
 _PLAIN_COUNTS = {"count", "counts", "rawcount", "rawcounts", "readcount", "readcounts", "reads"}
 _NORMALIZED = re.compile(r"(tpm|cpm|[fr]pkm(uq)?)(unstranded)?")
@@ -40,6 +41,7 @@ class Layout:
     by_strand: bool = False  # the three columns are one sample's strands
     known_counts: bool = False  # the format says that these are counts
     normalized: str = ""  # the header that says that they are not
+    numeric_ids: bool = False
     stated_rows: int | None = None
     notes: list[str] = field(default_factory=list)
 
@@ -51,6 +53,23 @@ def is_annotation(header: str) -> bool:
 
 def find_layout(name: str, rows: list[Cells], *, complete: bool) -> Layout:
     """Lay out a table from its first rows; `complete` says that there are no others."""
+    filled = [cells for _, cells in rows if sum(map(bool, cells)) > 1]
+    margin = min((next(at for at, cell in enumerate(row) if cell) for row in filled), default=0)
+    rows = [(number, cells[margin:]) for number, cells in rows if cells[margin:]]
+    layout = _lay_out(name, rows, complete)
+    layout.width += margin  # a spreadsheet's table may start some columns in
+    layout.id_column += margin
+    layout.columns = [column + margin for column in layout.columns]
+    layout.numeric = [column + margin for column in layout.numeric]
+    return layout
+
+
+def _lay_out(name: str, rows: list[Cells], complete: bool) -> Layout:
+    top = [column_key(cell) for cell in rows[0][1][:3]]
+    if top[:2] == ["sample", "source"] and all(
+        key.startswith(("estimate", "known")) for key in top[2:]
+    ):
+        raise InputError(f"{name} is a sample sheet, not counts. Pass it as --samples (samples=).")
     stated, rows = _gct_preamble(rows)
     header, body, notes = _split_header(name, rows)
     width = max(len(header), _usual_width(body))
@@ -65,9 +84,11 @@ def find_layout(name: str, rows: list[Cells], *, complete: bool) -> Layout:
         keys[1:] = ["other" if key else "" for key in keys[1:]]
     id_column = _id_column(name, keys, cells, numeric)
     layout = Layout(body[0][0], width, id_column, [], [], [], notes=notes)
+    layout.numeric_ids = id_column in numeric
     layout.numeric = [column for column in numeric if column != id_column]
     if not _choose_quantifier_columns(layout, keys):
-        first_sample = 1 + stated[2] if len(stated) == 4 else 0
+        row_numbers = id_column == 1 and keys[0] in _ROW_NUMBER_HEADERS
+        first_sample = 1 + stated[2] if len(stated) == 4 else int(row_numbers)
         numbers = set(numeric)
         for column in range(first_sample, width):
             blank = not any(cells[column]) and (complete or not header[column])
@@ -97,7 +118,8 @@ def _at(cells: Sequence[str], column: int) -> str:
 
 def _usual_width(rows: Sequence[Cells]) -> int:
     widths = Counter(len(cells) for _, cells in rows[len(rows) // 2 :])
-    return max(widths, key=lambda width: (widths[width], width))
+    overall = Counter(len(cells) for _, cells in rows)
+    return max(widths, key=lambda width: (widths[width], overall[width], width))
 
 
 def _mostly_numbers(cells: Sequence[str]) -> bool:
@@ -150,6 +172,8 @@ def _split_header(name: str, rows: list[Cells]) -> tuple[list[str], list[Cells],
     elif _names_samples(rows[start][1], values) and start + 1 < len(rows):
         at = start
     else:
+        while start and _may_be_gene(rows[start - 1][1], width):
+            start -= 1  # a bad first value is an error, not a title
         return [], rows[start:], _skipped(rows[:start])
 
     header, first = list(rows[at][1]), at + 1
@@ -161,6 +185,12 @@ def _split_header(name: str, rows: list[Cells]) -> tuple[list[str], list[Cells],
     return header, rows[first:], notes
 
 
+def _may_be_gene(cells: list[str], width: int) -> bool:
+    if is_ensembl(cells[0]) or cells[0].startswith("N_"):
+        return True
+    return len(cells) == width and cells[0][:1].isalnum() and " " not in cells[0]
+
+
 def _may_be_header(cells: list[str], width: int, values: list[int]) -> bool:
     if len(cells) < width - 1 or (is_ensembl(cells[0]) and len(values) == 1):
         return False
@@ -168,9 +198,12 @@ def _may_be_header(cells: list[str], width: int, values: list[int]) -> bool:
         return len(cells) >= width and " " not in cells[0].lstrip("# ")
     if len(cells) == 1:  # a title, unless it is R's header for one sample
         return " " not in cells[0] and not is_annotation(cells[0])
-    return 2 * sum(not is_gap(cell) for cell in cells[1:]) >= len(values) - 1 and any(
-        not is_gap(cell) for cell in cells[1:]
-    )
+    names = sum(map(_is_word, cells[1:]))
+    return names > 0 and 2 * names >= len(values) - 1
+
+
+def _is_word(cell: str) -> bool:
+    return not is_gap(cell) and not re.fullmatch(r"#[A-Z/0]+[!?]", cell)  # as in #DIV/0!
 
 
 def _names_samples(cells: list[str], values: list[int]) -> bool:
@@ -190,8 +223,7 @@ def _describes_columns(cells: list[str], values: list[int]) -> bool:
     entries = [_at(cells, at) for at in values]
     if any(map(is_number, entries)):
         return False
-    words = [entry for entry in entries if not is_gap(entry) and not entry.startswith("#")]
-    return not cells[0] or len(words) == len(entries) > 1
+    return not cells[0] or (len(entries) > 1 and all(map(_is_word, entries)))
 
 
 def _skipped(rows: list[Cells]) -> list[str]:
@@ -219,29 +251,28 @@ def _headerless(
 
 
 def _id_column(name: str, keys: list[str], cells: list[list[str]], numeric: list[int]) -> int:
+    """The first column, unless it plainly holds something else."""
     named = [keys.index(key) for key in ID_COLUMNS if key in keys]
     if named and {*_ESTIMATED_COUNTS, "strandedfirst"} & set(keys):
         return named[0]
-    if named and (_ANNOTATION.fullmatch(keys[0]) or not any(cells[0])):
-        return named[0]
-    if not any(cells[0]):  # a table that starts some columns in
-        return next(column for column in range(len(keys)) if any(cells[column]))
-    if 0 not in numeric or keys[0] in ID_COLUMNS:
-        return 0
-    texts = [at for at in range(len(keys)) if at not in numeric and not all(map(is_gap, cells[at]))]
-    row_numbers = keys[0] in ("", "x", "unnamed0", "index", "no") and cells[0] in (
-        [str(start + row) for row in range(len(cells[0]))] for start in (0, 1)
-    )
-    if row_numbers and (1 in named or 1 in texts):
-        return 1
-    if keys[0] and len(keys) - 1 in named + texts and 1 not in named + texts[: len(keys) - 2]:
-        return named[0] if named else len(keys) - 1  # the ids come last
-    if len(set(cells[0])) < 0.8 * len(cells[0]):
+    first = cells[0]
+    unfit = _ANNOTATION.fullmatch(keys[0]) is not None or not any(first)
+    if 0 in numeric and keys[0] not in ID_COLUMNS:
+        texts = [at for at, column in enumerate(cells) if at not in numeric and any(column)]
+        row_numbers = [[str(start + row) for row in range(len(first))] for start in (0, 1)]
+        if first in row_numbers and 1 in named + texts and keys[0] in _ROW_NUMBER_HEADERS:
+            return 1
+        last = len(keys) - 1
+        if keys[0] and (texts == [last] or last in named) and 1 not in set(named) - {last}:
+            return named[0] if named else last  # the ids come last
+        fractional = sum(re.search(r"\.\d*[1-9]$", cell) is not None for cell in first)
+        unfit |= len(set(first)) < 0.8 * len(first) or 2 * fractional > len(first)
+    if unfit and not named:
         raise InputError(
-            f"{name} has no gene ids: its first column holds {listed(cells[0])}. "
+            f"{name} has no gene ids: its first column holds {listed(first)}. "
             "Put the ids there, under the header 'gene'."
         )
-    return 0
+    return named[0] if unfit else 0
 
 
 def _choose_quantifier_columns(layout: Layout, keys: list[str]) -> bool:

@@ -7,7 +7,7 @@ from bayesops._errors import InputError
 MAX_LABELS = 2_000_000  # lines of a table, genes, or samples
 MAX_CELLS = 2_000_000_000
 MAX_LINE_BYTES = 32 << 20
-MAX_TEXT_BYTES = 32 << 30
+MAX_TEXT_BYTES = 16 << 30
 MAX_WORKBOOK_BYTES = 2 << 30
 MAX_SMALL_TABLE_BYTES = 256 << 20  # sample sheets, markers and transcript tables
 MAX_FILES = 200_000
@@ -24,6 +24,15 @@ def check_shape(name: str, rows: int, columns: int) -> None:
         raise InputError(
             f"{name} has {rows:,} x {columns:,} values, past the limit of {MAX_LABELS:,} rows or "
             f"columns and {MAX_CELLS:,} values. Keep only the genes and samples that you need."
+        )
+
+
+def check_cells(name: str, at_least: int) -> None:
+    """Refuse a table whose start shows that it has too many values."""
+    if at_least > MAX_CELLS:
+        raise InputError(
+            f"{name} has far more than the limit of {MAX_CELLS:,} values, to judge by its start. "
+            "Keep only the genes and samples that you need."
         )
 
 

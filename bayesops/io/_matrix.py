@@ -12,6 +12,8 @@ from bayesops._errors import InputError
 from bayesops.io import _limits
 from bayesops.io._labels import are_genes
 
+_SPOOL_BYTES = 16 << 20
+
 
 @dataclass(frozen=True)
 class Options:
@@ -21,6 +23,7 @@ class Options:
     layer: str | None
     allow_normalized: bool
     streaming: bool  # keep values on disk, not in memory
+    expected_genes: frozenset[str] = frozenset()
 
 
 @dataclass
@@ -69,7 +72,7 @@ class Store:
         self._name, self._width, self._streaming = name, width, options.streaming
         self._check(expected_rows)
         self._file: IO[bytes] = (
-            tempfile.SpooledTemporaryFile(16 << 20) if options.streaming else io.BytesIO()  # noqa: SIM115
+            tempfile.SpooledTemporaryFile(_SPOOL_BYTES) if options.streaming else io.BytesIO()  # noqa: SIM115
         )
         self._blocks: list[tuple[int, int, int, np.dtype]] = []  # offset, first row, rows, type
         self._dtype = np.dtype(np.int32)
@@ -121,8 +124,13 @@ class Store:
         self._file.close()
 
 
-def looks_transposed(rows: Sequence[str], columns: Sequence[str]) -> bool:
+def looks_transposed(rows: Sequence[str], columns: Sequence[str], options: Options) -> bool:
     """Whether the columns are plainly genes and the rows are not."""
+    in_rows, in_columns = (
+        len(options.expected_genes.intersection(labels)) for labels in (rows, columns)
+    )
+    if in_rows or in_columns:
+        return in_columns > in_rows
     return are_genes(columns) and not are_genes(rows)
 
 

@@ -259,4 +259,4 @@ def _transposed(counts: pd.DataFrame) -> pd.DataFrame:
     kept = [note for note in notes if not note.startswith("Every count is zero")]
     turned.attrs = {**counts.attrs, "notes": [*kept, TRANSPOSED_NOTE]}
     report([TRANSPOSED_NOTE])
-    return read_counts(turned)
+    return read_counts(turned, allow_normalized=turned.attrs.get("allow_normalized", False))

@@ -7,7 +7,7 @@ import warnings
 import zipfile
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ import pandas as pd
 from bayesops._errors import InputError
 from bayesops.io import _files, _limits
 from bayesops.io._labels import clean, column_key, listed
+from bayesops.io._numbers import is_number
 
 # A row stays one string because wide tables are parsed without splitting it in Python.
 Row = tuple[int, str]
@@ -96,7 +97,7 @@ class Table:
                     width = max(width, len(values))
                     _limits.check_shape(str(self.path), number, width)
                     padding = "\t" * (width - max(len(values), 1))
-                    yield number, "\t".join(map(_cell_text, values)) + padding
+                    yield number, "\t".join(map(cell_text, values)) + padding
             except InputError:
                 raise
             except Exception as error:  # openpyxl lets its parsers' many errors through
@@ -108,9 +109,16 @@ class Table:
         sheets = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
         for sheet in sheets:
             sheet.reset_dimensions()
-        filled = [sheet for sheet in sheets if any(map(any, islice(sheet.values, _PEEK_ROWS)))]
+        starts = {sheet: list(chain(*islice(sheet.values, _PEEK_ROWS))) for sheet in sheets}
+        filled = [sheet for sheet in sheets if any(starts[sheet])]
+        # A workbook often opens with a page of remarks.
+        if self._topic == "count":
+            sizes = [sum(isinstance(v, int | float) for v in starts[sheet]) for sheet in filled]
+            likely = [sheet for sheet, n in zip(filled, sizes, strict=True) if 3 * n >= max(sizes)]
+        else:
+            likely = [s for s in filled if "source" in (column_key(str(v)) for v in starts[s])]
         named = [sheet for sheet in filled if self._topic in column_key(sheet.title)]
-        chosen = (named or filled or sheets)[0]
+        chosen = ([sheet for sheet in named if sheet in likely] or likely or filled or sheets)[0]
         others = [sheet.title for sheet in filled if sheet is not chosen]
         note = f"Read the worksheet {chosen.title!r} and not {listed(others)}."
         if others and note not in self.notes:
@@ -136,7 +144,7 @@ def read_small_table(source: Any, topic: str) -> tuple[str, list[Cells], list[st
             )
         values = source.astype(object).where(source.notna(), None).to_numpy()
         rows = [
-            (number, split("\t".join(map(_cell_text, row))))
+            (number, split("\t".join(map(cell_text, row))))
             for number, row in enumerate([source.columns, *values], 1)
         ]
         name, notes = f"the {topic} table", []
@@ -151,7 +159,7 @@ def read_small_table(source: Any, topic: str) -> tuple[str, list[Cells], list[st
     return name, rows, notes
 
 
-def _cell_text(value: object) -> str:
+def cell_text(value: object) -> str:
     if value is None:
         return ""
     if isinstance(value, float) and value.is_integer():
@@ -185,14 +193,18 @@ def _find_separator(lines: list[str]) -> str:
     """The separator that gives the most lines one width."""
     if lines and (stated := _SEPARATOR_LINE.fullmatch(lines[0])):
         return stated[1]
-    bare = [re.sub(r'"[^"]*"', "x", line) for line in lines if not line.startswith("#")]
+    bare = [re.sub(r'"[^"]*"', "0", line) for line in lines if not line.startswith("#")]
 
     def agreement(separator: str) -> int:
         widths = Counter(_tabbed(line, separator).count("\t") for line in bare)
         return max((times for width, times in widths.items() if width), default=0)
 
+    def numbers(separator: str) -> bool:
+        return any(is_number(cell) for line in bare[-3:] for cell in line.split(separator)[:50])
+
     # Ties go to the earlier one: commas also mark decimals, and spaces and bars occur in names.
-    usual, rare = max("\t;,", key=agreement), max(" |", key=agreement)
+    usual = max("\t;,", key=lambda separator: (agreement(separator), numbers(separator)))
+    rare = max(" |", key=agreement)
     clearly_rare = agreement(rare) > 2 * sum(usual in line for line in bare)
     return rare if clearly_rare and rare in bare[0] else usual
 

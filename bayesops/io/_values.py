@@ -12,7 +12,7 @@ _SUMMARY_ROWS = frozenset(
     """n_unmapped n_multimapping n_nofeature n_ambiguous no_feature ambiguous too_low_aqual
     not_aligned alignment_not_unique total totals total: sum""".split()  # noqa: SIM905
 ) | {"grand total"}
-_NO_ID = frozenset({"", "#n/a", "#name?", "#ref!", "#value!"})
+_NO_ID = frozenset({"", "-", "#n/a", "#name?", "#ref!", "#value!"})
 _LARGEST_LOG = 30  # log2 of a billion reads
 _FEWEST_GENES_TO_JUDGE = 10
 _LARGEST_COUNT = 2.0**53
@@ -79,7 +79,8 @@ def check_values(matrix: Matrix, genes: np.ndarray, allow_normalized: bool) -> l
         return notes + ([_DECLARED_COUNTS] if reason and not allow_normalized else [])
     if reason:
         return notes + normalized_notes(matrix.name, reason, allow_normalized, matrix.advice)
-    logged = (share > 0.5) & (largest[used] <= _LARGEST_LOG)
+    # Shallow libraries are mostly ones, and log2(1 + 1) is whole.
+    logged = (share > 0.1) & (largest[used] <= _LARGEST_LOG)
     if enough and logged.mean() > 0.5:
         at = int(logged.argmax())
         raise InputError(
@@ -119,7 +120,8 @@ def _bad_cell(matrix: Matrix, block: np.ndarray, genes: np.ndarray, first: int) 
         )
     if value > 0:
         return InputError(f"{place}: {value:g} is too large to be a count. Correct the cell.")
-    if np.nanmax(block) <= _LARGEST_LOG and np.any(block != np.rint(block)):
+    looks_scaled = np.nanmax(block) <= _LARGEST_LOG or np.mean(block < 0) > 0.2
+    if looks_scaled and np.any(block != np.rint(block)):
         return InputError(
             f"{place}: {value:g} is negative, and the table seems to hold log values or z-scores. "
             f"Give the raw counts.{matrix.advice}"

@@ -68,7 +68,6 @@ def read_written_csv(path: str | os.PathLike[str], *, index: bool = False) -> pd
                 dtype=dict.fromkeys(text, str),
                 keep_default_na=False,
                 na_values={at: [""] for at in range(len(header)) if at not in text},
-                float_precision="round_trip",
             )
     except (OSError, EOFError, ValueError, StopIteration, csv.Error) as error:
         raise InputError(

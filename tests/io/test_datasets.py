@@ -1,0 +1,58 @@
+import threading
+from functools import partial
+from http.server import HTTPServer, SimpleHTTPRequestHandler
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from bayesops import datasets
+from bayesops.io import align_samples, read_samples
+from tests.io.checks import assert_refused, assert_same
+
+COUNTS = "RNAmix_celseq2.count.csv.gz"
+
+
+@pytest.fixture(autouse=True)
+def served(tmp_path, monkeypatch):
+    """A folder on a local server, which stands in for the real address in every test."""
+    folder = tmp_path / "served"
+    folder.mkdir()
+    server = HTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=folder))
+    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    monkeypatch.setattr(datasets, "_RNAMIX_URL", f"http://127.0.0.1:{server.server_port}/")
+    monkeypatch.setenv("BAYESOPS_DATA_DIR", str(tmp_path / "cache"))
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    yield folder
+    server.shutdown()
+    server.server_close()
+
+
+def test_a_folder_gives_the_prepared_data(shared):
+    folder = shared / "data/rnamix"
+    counts, samples, truth = datasets.load_rnamix(folder)
+    assert_same(counts, pd.read_csv(folder / "counts.csv.gz", index_col=0))
+    assert samples.equals(pd.read_csv(folder / "samples.csv", keep_default_na=False))
+    expected = pd.read_csv(folder / "truth.csv", index_col=0)
+    np.testing.assert_allclose(truth.loc[expected.index, expected.columns], expected, atol=1e-6)
+    assert truth.shape == expected.shape
+    assert align_samples(counts, read_samples(samples))[0].shape == (14_777, 340)
+
+
+def test_the_download_is_cached(shared, served):
+    for file in (shared / "data/rnamix/original").iterdir():
+        (served / file.name).write_bytes(file.read_bytes())
+    first = datasets.load_rnamix()
+    for file in served.iterdir():
+        file.unlink()
+    assert first.counts.shape == (14_777, 340)
+    assert datasets.load_rnamix().truth.equals(first.truth)
+
+
+def test_absent_or_altered_files_are_refused(served, tmp_path):
+    assert_refused(datasets.load_rnamix, "404", "folder=")
+    assert_refused(lambda: datasets.load_rnamix(served), "does not hold", COUNTS)
+    (served / COUNTS).write_text("something else")
+    assert_refused(datasets.load_rnamix, "SHA256")
+    assert_refused(lambda: datasets.load_rnamix(served), "differs")
+    assert not list((tmp_path / "cache").iterdir())

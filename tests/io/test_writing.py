@@ -1,0 +1,40 @@
+import csv
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import example, given
+from hypothesis import strategies as st
+
+from bayesops.io import read_written_csv, write_csv
+from tests.io.checks import assert_refused
+
+LABELS = st.text("=+-@'\"\t\r\n ,;01aNAé", min_size=1, max_size=5)
+
+
+@given(st.lists(LABELS, min_size=1, max_size=4))
+@example(["001", "1e5", "NA", "True"])
+@example(["=1+1", "'=1+1", " @x", "-5"])
+def test_labels_stay_text_and_come_back(tmp_path_factory, labels):
+    path = tmp_path_factory.getbasetemp() / "written.csv"
+    frame = pd.DataFrame(0.5, pd.Index(labels, name=labels[0]), labels)
+    frame.insert(0, "text", labels, allow_duplicates=True)
+    write_csv(frame, path)
+    with path.open(newline="", encoding="utf-8") as stream:
+        cells = [cell for row in csv.reader(stream) for cell in row]
+    assert not any(cell.lstrip().startswith(tuple("=+-@")) for cell in cells)
+    pd.testing.assert_frame_equal(read_written_csv(path, index=True), frame)
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.csv.gz"])
+def test_numbers_stay_numbers(tmp_path, name):
+    frame = pd.DataFrame(
+        {"sample": ["", "2"], "mean": [np.nan, -1 / 3], "n": [-1, 2], "odd": [True, False]}
+    )
+    write_csv(frame, tmp_path / name)
+    pd.testing.assert_frame_equal(read_written_csv(tmp_path / name), frame, check_exact=True)
+    assert pd.read_csv(tmp_path / name)["n"].tolist() == [-1, 2]
+
+
+def test_a_lost_file(tmp_path):
+    assert_refused(lambda: read_written_csv(tmp_path / "a.csv"), "a.csv", "missing")
