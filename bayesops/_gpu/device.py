@@ -4,7 +4,6 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
@@ -20,21 +19,17 @@ class DeviceError(RuntimeError):
     """A GPU cannot be used, has failed, or disagrees with the CPU."""
 
 
-@dataclass(frozen=True, slots=True)
 class Array:
     """A C-contiguous array in device memory. An empty one has no buffer."""
 
-    buffer: Any
-    shape: tuple[int, ...]
-    dtype: np.dtype
+    __slots__ = ("buffer", "dtype", "nbytes", "shape", "size")
 
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-    @property
-    def nbytes(self) -> int:
-        return self.size * self.dtype.itemsize
+    def __init__(self, buffer: Any, shape: tuple[int, ...], dtype: np.dtype) -> None:
+        self.buffer = buffer
+        self.shape = shape
+        self.dtype = dtype
+        self.size: int = math.prod(shape)
+        self.nbytes: int = self.size * dtype.itemsize
 
     def reshape(self, *shape: int) -> "Array":
         assert math.prod(shape) == self.size, (self.shape, shape)

@@ -4,6 +4,11 @@ KERNEL fill_zeros(GLOBAL real* out, i64 count) {
     FOR_EACH(i, count) out[i] = 0;
 }
 
+KERNEL copy(GLOBAL const real* source, GLOBAL const double* wide_source, GLOBAL real* out,
+            i64 count) {
+    FOR_EACH(i, count) out[i] = source ? source[i] : (real)wide_source[i];
+}
+
 // (outer, rows, columns) -> (outer, parts, columns), from and to whichever pointer is not null.
 // A group takes `width` columns, a power of two, and deals its part's rows among its threads.
 KERNEL sum_rows(GLOBAL const real* source, GLOBAL const double* wide_source, GLOBAL real* out,

@@ -28,6 +28,21 @@ def zeros(gpu: Runtime, shape: Sequence[int], dtype: Any) -> Array:
     return out
 
 
+def _by_width(array: Array, real: np.dtype) -> tuple[Array | None, Array | None]:
+    return (array, None) if array.dtype == real else (None, array)
+
+
+def copy(gpu: Runtime, source: Array, dtype: np.dtype) -> Array:
+    """A copy of the same precision, or a narrower one."""
+    out = gpu.empty(source.shape, dtype)
+    _kernels(gpu, dtype).copy(groups_for(out.size), *_by_width(source, dtype), out, out.size)
+    return out
+
+
+def total(gpu: Runtime, source: Array, dtype: np.dtype) -> Array:
+    return sum_rows(gpu, source.reshape(1, source.size, 1), gpu.empty((), dtype))
+
+
 def sum_rows(gpu: Runtime, source: Array, out: Array, accumulate: bool = False) -> Array:
     """Sum an (outer, rows, columns) array over its rows, into `out` or on top of it."""
     outer, rows, columns = source.shape
@@ -37,9 +52,8 @@ def sum_rows(gpu: Runtime, source: Array, out: Array, accumulate: bool = False) 
     parts = parts_to_fill_card(groups, rows, least=8 * GROUP // width)
 
     def launch(source: Array, out: Array, parts: int, accumulate: bool) -> None:
-        pointers = [(a, None) if a.dtype == real else (None, a) for a in (source, out)]
         _kernels(gpu, real).sum_rows(
-            *(groups * parts, *pointers[0], *pointers[1]),
+            *(groups * parts, *_by_width(source, real), *_by_width(out, real)),
             *(source.shape[1], columns, parts, width, accumulate),
         )
 

@@ -49,13 +49,13 @@ class Memory:
         self._idle: list[Array] = []
         self._residents: dict[Hashable, _Resident] = {}
         # What the call in progress holds.
+        self._held = 0
         self._lent: list[Array] = []
         self._inputs: dict[Hashable, _Resident] = {}
 
     def spare(self) -> int:
         """The most that the call in progress could still allocate."""
-        held = [*self._lent, *(resident.array for resident in self._inputs.values())]
-        return self._device.capacity - sum(array.nbytes for array in held)
+        return self._device.capacity - self._held
 
     def empty(self, shape: tuple[int, ...], dtype: Any) -> Array:
         """An uninitialised array that lasts until `release`."""
@@ -73,7 +73,9 @@ class Memory:
         if not values.size:
             return layout
         key = (origin, values.shape, values.dtype)
-        resident = self._inputs.get(key) or self._residents.pop(key, None)
+        resident = self._inputs.get(key)
+        if not resident and (resident := self._residents.pop(key, None)):
+            self._held += layout.nbytes
         was_there = resident is not None
         resident = self._inputs[key] = resident or _Resident(self._take(layout))
         if origin.fixed and was_there:
@@ -93,18 +95,19 @@ class Memory:
 
     def release(self, succeeded: bool) -> None:
         """End a call. After a failure, nobody knows which of its uploads arrived."""
-        self._idle += (array for array in self._lent if array.size)
+        self._idle += (array for array in reversed(self._lent) if array.size)
         if succeeded:
             self._residents |= self._inputs
         else:
             self._idle += (resident.array for resident in self._inputs.values())
-        self._lent, self._inputs = [], {}
+        self._held, self._lent, self._inputs = 0, [], {}
         while len(self._residents) > _MOST_RESIDENTS:
             self._retire_oldest_resident()
         while len(self._idle) > _MOST_IDLE_BUFFERS:
             self._free_oldest()
 
     def _take(self, layout: Array) -> Array:
+        """Give the array a buffer."""
         nbytes = layout.nbytes
         if not nbytes:
             return layout
@@ -112,7 +115,15 @@ class Memory:
             raise self._refusal(layout)
         for position in reversed(range(len(self._idle))):
             if self._idle[position].nbytes == nbytes:
-                return Array(self._idle.pop(position).buffer, layout.shape, layout.dtype)
+                layout.buffer = self._idle.pop(position).buffer
+                break
+        else:
+            layout.buffer = self._allocate(layout)
+        self._held += nbytes
+        return layout
+
+    def _allocate(self, layout: Array) -> Any:
+        nbytes = layout.nbytes
         while self._allocated + nbytes > self._device.capacity and self._free_oldest():
             pass
         while True:
@@ -124,7 +135,7 @@ class Memory:
                     raise self._refusal(layout, "Other programs hold the rest. ") from None
         self._allocated += nbytes
         self._totals["allocations"] += 1
-        return Array(buffer, layout.shape, layout.dtype)
+        return buffer
 
     def _retire_oldest_resident(self) -> None:
         self._idle.append(self._residents.pop(next(iter(self._residents))).array)
@@ -142,7 +153,7 @@ class Memory:
         return DeviceError(
             f"Out of memory on {device.description}: a {layout.dtype} array of shape "
             f"{layout.shape} needs {format_bytes(layout.nbytes)}, on top of "
-            f"{format_bytes(device.capacity - self.spare())} for the op's other arrays. The device "
+            f"{format_bytes(self._held)} for the op's other arrays. The device "
             f"offers {format_bytes(device.capacity)} in all, and at most "
             f"{format_bytes(min(device.largest_buffer, device.capacity))} for one array. {note}"
             'Use float32, minibatches or device="cpu".'

@@ -14,7 +14,6 @@ typedef long i64;
 #define GROUP_INDEX ((i64)get_group_id(0))
 #define GROUP_COUNT ((i64)get_num_groups(0))
 #define INF ((double)INFINITY)
-#define NOT_A_NUMBER ((double)NAN)
 
 FUNCTION void add_atomically(GLOBAL double* total, double term) {
     i64 expected, found = 0;
@@ -25,8 +24,8 @@ FUNCTION void add_atomically(GLOBAL double* total, double term) {
 }
 #else
 typedef long long i64;
-#define KERNEL extern "C" __global__ void __launch_bounds__(GROUP)
-#define FUNCTION static __device__ __forceinline__
+#define KERNEL extern "C" __global__ void __launch_bounds__(GROUP, RESIDENT_GROUPS)
+#define FUNCTION __device__ __forceinline__
 #define GLOBAL
 #define SHARED __shared__
 #define IN_SHARED
@@ -35,10 +34,13 @@ typedef long long i64;
 #define GROUP_INDEX ((i64)blockIdx.x)
 #define GROUP_COUNT ((i64)gridDim.x)
 #define INF __longlong_as_double(0x7ff0000000000000LL)
-#define NOT_A_NUMBER __longlong_as_double(0x7ff8000000000000LL)
 
 FUNCTION void add_atomically(double* total, double term) { atomicAdd(total, term); }
 #endif
+
+// How many groups a CUDA multiprocessor must have registers for. Left to choose, the assembler
+// spills registers to fit more.
+#define RESIDENT_GROUPS 1
 
 // Neighbouring threads take neighbouring indices, and any number of groups covers them all.
 #define FOR_EACH(i, count) \

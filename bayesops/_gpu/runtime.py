@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from bayesops._gpu.device import GROUP, Array, Device, DeviceError
+from bayesops._gpu.device import FULL_CARD, GROUP, Array, Device, DeviceError
 from bayesops._gpu.memory import Memory, Origin
 from bayesops._gpu.source import Source
 
@@ -23,6 +23,11 @@ def ceil_div(count: int, size: int) -> int:
 def groups_for(count: int) -> int:
     """How many groups a kernel with `FOR_EACH(i, count)` should get."""
     return min(ceil_div(count, GROUP), 2**20)
+
+
+def groups_for_sum(count: int) -> int:
+    """Fewer groups, for such a kernel if each group also leaves a sum."""
+    return min(ceil_div(count, GROUP), 2 * FULL_CARD)
 
 
 class Kernels:
@@ -103,13 +108,21 @@ class Runtime:
         """An uninitialised array, which lasts until the end of the call."""
         return self.memory.empty(tuple(shape), dtype)
 
+    def partials(self, wanted: Sequence[bool], *values: Array) -> list[Array]:
+        """An array like each value, with length 0 along every axis if it is not wanted."""
+        pairs = zip(wanted, values, strict=True)
+        return [self.empty([n * keep for n in value.shape], value.dtype) for keep, value in pairs]
+
+    def table(self, rows: tuple[tuple[int, ...], ...]) -> Array:
+        """A few whole numbers for a kernel to read, sent to the device once."""
+        return self.memory.upload(np.array(rows, np.int64), Origin(rows, fixed=True))
+
     def kernels(self, path: Path, real: np.dtype, **macros: int) -> Kernels:
         """The kernels of a file, compiled on first use."""
-        choices = tuple((name, int(value)) for name, value in macros.items())
-        source = Source(path, f"float{8 * real.itemsize}", choices)
-        if source not in self._kernels:
-            self._kernels[source] = Kernels(self.device, source, self.totals)
-        return self._kernels[source]
+        source = Source(path, f"float{8 * real.itemsize}", tuple(macros.items()))
+        if not (kernels := self._kernels.get(source)):
+            kernels = self._kernels[source] = Kernels(self.device, source, self.totals)
+        return kernels
 
     def _download(self, arrays: Sequence[Array]) -> tuple[np.ndarray, ...]:
         """Copies into ordinary memory would each wait, so all pass through one staging area."""

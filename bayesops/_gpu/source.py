@@ -30,7 +30,7 @@ class Source(NamedTuple):
 
     def text(self) -> str:
         real = {"float32": "float", "float64": "double"}[self.real]
-        macros = (("real", real), ("GROUP", GROUP), *self.macros)
+        macros = (("real", real), ("GROUP", GROUP), *((name, int(n)) for name, n in self.macros))
         header = "".join(f"#define {name} {value}\n" for name, value in macros)
         return f'{header}{_read(_PRELUDE)}#line 1 "{self.path.name}"\n{_read(self.path)}'
 

@@ -1,16 +1,24 @@
 """Run a fused op on a GPU, after checking it there against the CPU kernel.
 
 The `gpu.py` beside an op's module has `run(op, gpu, *arrays)`, which takes and returns arrays on
-the device. It may also have `example(op, rng)`, if not any small positive inputs will do.
+the device. It may also have:
+
+- `validate(op, *arrays)`, which refuses bad values before they are uploaded;
+- `EXAMPLE_LENGTHS` and `adapt_example(op, arrays, rng)`, if not any small positive inputs will do
+  for that check.
 """
 
 import hashlib
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from importlib import import_module
+from itertools import cycle
 from typing import Any
 
 import numpy as np
+import pytensor
+import pytensor.tensor as pt
+from pytensor.compile.mode import Mode
 from pytensor.graph import Apply, Constant
 from pytensor.graph.traversal import graph_inputs
 
@@ -36,27 +44,53 @@ def _launches(op_type: type) -> Any:
 def _run(
     op: Any, arrays: Sequence[np.ndarray], origins: Sequence[Origin]
 ) -> tuple[np.ndarray, ...]:
-    return get_runtime(op.device).call(partial(_launches(type(op)).run, op), arrays, origins)
+    launches = _launches(type(op))
+    if hasattr(launches, "validate"):
+        launches.validate(op, *arrays)
+    return get_runtime(op.device).call(partial(launches.run, op), arrays, origins)
 
 
-def _any_example(op: Any, rng: np.random.Generator) -> list[np.ndarray]:
-    lengths: dict[str | int, int] = {}
+def _example(op: Any) -> list[np.ndarray]:
+    launches, rng = _launches(type(op)), np.random.default_rng(0)
+    lengths, others = dict(getattr(launches, "EXAMPLE_LENGTHS", {})), cycle((3, 4, 5))
     shapes = [
-        [a if isinstance(a, int) else lengths.setdefault(a, 3 + len(lengths)) for a in axes]
+        [a if isinstance(a, int) else lengths.setdefault(a, next(others)) for a in axes]
         for axes in op.input_axes().values()
     ]
-    return [rng.uniform(0.2, 1.0, shape) for shape in shapes]
+    arrays = [rng.uniform(0.1, 1.0, shape) for shape in shapes]
+    if hasattr(launches, "adapt_example"):
+        launches.adapt_example(op, arrays, rng)
+    return arrays
+
+
+def _on_cpu(op: Any, arrays: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
+    """The outputs in float64. An op that only GPUs use has a formula made of CPU ops."""
+    op = op.with_props(device="cpu")
+    # Counts too: every further dtype would cost another compilation.
+    arrays = [
+        array.astype(np.float64) if array.dtype.kind == "f" or name == "counts" else array
+        for name, array in zip(op.input_axes(), arrays, strict=True)
+    ]
+    try:
+        op.cpu_kernel()
+    except NotImplementedError:
+        inputs = [pt.tensor(dtype=array.dtype, shape=array.shape) for array in arrays]
+        mode = Mode(linker="py", optimizer=None)
+        formula = pytensor.function(inputs, op.formula(*inputs), mode, on_unused_input="ignore")
+        return formula(*arrays)
+    return op.run(*arrays)
 
 
 @cache
 def compare_with_cpu(op: Any, dtypes: tuple[str, ...]) -> float:
     """Run one small case on the op's device and on the CPU. Return the gap, or raise."""
-    example = getattr(_launches(type(op)), "example", _any_example)(op, np.random.default_rng(0))
-    arrays = [np.asarray(array).astype(dtype) for array, dtype in zip(example, dtypes, strict=True)]
+    arrays = [array.astype(dtype) for array, dtype in zip(_example(op), dtypes, strict=True)]
     outputs = _run(op, arrays, [Origin(("example", n)) for n in range(len(arrays))])
-    doubles = [array.astype(np.float64) if array.dtype.kind == "f" else array for array in arrays]
     largest = 0.0
-    for found, expected in zip(outputs, op.with_props(device="cpu").run(*doubles), strict=True):
+    wanted = getattr(op, "wanted", ())
+    for position, (found, expected) in enumerate(zip(outputs, _on_cpu(op, arrays), strict=True)):
+        if not found.ndim and wanted[position : position + 1] == (False,):
+            continue  # a scalar cannot be left empty, so it may hold anything
         gap = np.inf
         if found.shape == expected.shape:
             gap = np.abs(found - expected).max(initial=0) / np.abs(expected).max(initial=1e-3)

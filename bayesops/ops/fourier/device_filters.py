@@ -7,7 +7,7 @@ from typing import Any
 
 from pytensor.tensor import TensorVariable
 
-from bayesops.ops._layout import numbered_axes
+from bayesops.ops._checks import numbered_axes
 from bayesops.ops._pullback import DifferentiableOp, GradientOp
 from bayesops.ops._shapes import Axes
 

@@ -13,13 +13,11 @@ from bayesops.ops.mixture.layout import PARAMETERS
 _SOURCE = Path(__file__).with_name("kernel.cu")
 _COUNT_KINDS = {np.dtype(name): kind for kind, name in enumerate(("f8", "f4", "i8", "i4"))}
 _MOST_GENES_PER_THREAD = 8
+EXAMPLE_LENGTHS = {"S": 3, "J": 2, "G": GROUP + 11}  # two tiles, the second incomplete
 
 
-def example(op: Any, rng: np.random.Generator) -> list[np.ndarray]:
-    """Two tiles of genes, the second incomplete."""
-    lengths = {"S": 3, "J": 2, "K": 4, "G": GROUP + 11}
-    shapes = [[lengths.get(axis, axis) for axis in axes] for axes in op.input_axes().values()]
-    return [rng.poisson(3.0, shapes[0]), *(rng.uniform(0.05, 1.0, shape) for shape in shapes[1:])]
+def adapt_example(op: Any, arrays: list[np.ndarray], rng: np.random.Generator) -> None:
+    arrays[0] = rng.poisson(3.0, arrays[0].shape)
 
 
 def run(op: Any, gpu: Runtime, counts: Array, *others: Array) -> list[Array]:

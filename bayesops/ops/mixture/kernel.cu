@@ -9,8 +9,13 @@ enum { PEAK, LOG_TOTAL, LOG_WEIGHT, PROFILE_COLUMNS };
 // Each row of `sums` is one tile's. OTHER is the reads, or the slope along the exposure.
 enum { LOGP, OTHER, FIRST_SLOPE };
 
+#undef RESIDENT_GROUPS
+#define RESIDENT_GROUPS 3  // the most without spills
 #define SHIFT 8.0  // from here on Stirling's series are exact to rounding
 #define STEEPEST 1e300  // a zero weight's true slope can overflow
+
+// There are fewer than 2^31 groups, and a 64-bit division is a slow call that spills registers.
+FUNCTION i64 group_row(i64 tiles) { return (int)GROUP_INDEX / (int)tiles; }
 
 FUNCTION double read_count(GLOBAL const void* counts, i64 kind, i64 at) {
     if (kind == 0) return ((GLOBAL const double*)counts)[at];
@@ -81,7 +86,7 @@ KERNEL softmax_tiles(GLOBAL const real* offset, i64 offset_sample, i64 offset_so
                      GLOBAL const real* products, GLOBAL double* tile_totals, i64 first,
                      i64 sources, i64 genes, i64 tile, i64 tiles) {
     SHARED double scratch[SCRATCH];
-    const i64 row = GROUP_INDEX / tiles, start = GROUP_INDEX % tiles * tile;
+    const i64 row = group_row(tiles), start = (GROUP_INDEX - row * tiles) * tile;
     const i64 end = smaller(start + tile, genes);
     const i64 origin = (first + row / sources) * offset_sample + row % sources * offset_source;
 
@@ -124,7 +129,7 @@ KERNEL likelihood_tiles(GLOBAL const void* counts, i64 count_kind, GLOBAL const 
                         GLOBAL double* by_dispersion, GLOBAL double* sums, i64 first, i64 sources,
                         i64 genes, i64 tile, i64 tiles) {
     SHARED double scratch[SCRATCH];
-    const i64 s = GROUP_INDEX / tiles, start = GROUP_INDEX % tiles * tile;
+    const i64 s = group_row(tiles), start = (GROUP_INDEX - s * tiles) * tile;
     const i64 end = smaller(start + tile, genes), origin = (first + s) * offset_sample;
     sums += GROUP_INDEX * (FIRST_SLOPE + sources);
 #if OVERDISPERSED
@@ -235,7 +240,7 @@ KERNEL pull_back(GLOBAL const real* offset, i64 offset_sample, i64 offset_source
                  GLOBAL const double* pulls, GLOBAL const double* slopes, GLOBAL real* by_logits,
                  GLOBAL real* by_offset, GLOBAL double* by_dispersion, GLOBAL real* own,
                  i64 first, i64 sources, i64 genes, i64 tile, i64 tiles) {
-    const i64 s = GROUP_INDEX / tiles, start = GROUP_INDEX % tiles * tile;
+    const i64 s = group_row(tiles), start = (GROUP_INDEX - s * tiles) * tile;
     const i64 end = smaller(start + tile, genes), origin = (first + s) * offset_sample;
     slopes += s * (sources + 1);
     const double scale = slopes[sources];

@@ -1,0 +1,154 @@
+// Grid sampling. A thread has one point: it finds the taps along each axis, then runs over the
+// channels. The host defines DIMS and TAPS. Axis 0 is x.
+
+enum { ZEROS, BORDER, REFLECTION };
+#define OUTSIDE (-((i64)1 << 60))  // an offset that stays negative whatever the other axes add
+#define A (-0.75)  // the free parameter of Keys' cubic
+#define CORNERS (DIMS == 2 ? TAPS * TAPS : TAPS * TAPS * TAPS)
+
+typedef struct {
+    i64 offset[DIMS][TAPS];
+    double weight[DIMS][TAPS], slope[DIMS][TAPS];
+} Taps;
+
+// A position in pixels, near the image or else NaN, and its slope along the coordinate.
+FUNCTION double pixel(double coordinate, i64 size, i64 padding, i64 aligned, double* slope) {
+    const double span = (double)larger(size - aligned, 0), low = aligned ? 0 : -0.5;
+    *slope = span / 2;
+    if (span == 0) return coordinate != coordinate ? coordinate : low;
+    // Rounded here, and not fused with the next sum, so that ties fall as they do on the CPU.
+    double distance = fma(coordinate + 1, *slope, 0.0);
+    if (padding == REFLECTION) {
+        if (distance < 0) *slope = -*slope;
+        distance = fabs(distance);
+        if (distance >= 2 * span) distance = fmod(distance, 2 * span);
+        if (distance > span) *slope = -*slope;
+        return (distance > span ? 2 * span - distance : distance) + low;
+    }
+    const double position = distance + low;
+    if (!(position < -3 || position > span + 3)) return position;
+    *slope = 0;
+    return position < 0 ? -3 : span + 3;
+}
+
+FUNCTION i64 padded_offset(i64 index, i64 size, i64 stride, i64 padding, i64 aligned) {
+    if (0 <= index && index < size) return index * stride;
+    if (padding == ZEROS || size == 0) return OUTSIDE;
+    if (padding == BORDER) return index < 0 ? 0 : (size - 1) * stride;
+    const i64 period = larger(2 * (size - aligned), 1), phase = (index % period + period) % period;
+    return (phase < size ? phase : period - phase - !aligned) * stride;
+}
+
+// A tap's weight at a signed distance from the point, and the slope of that weight.
+FUNCTION double tap_weight(double distance, int tap, double* slope) {
+    const double d = fabs(distance), sign = 2 * tap < TAPS ? 1 : -1;
+    const bool outer = tap == 0 || tap == 3;
+    if (TAPS < 4) {
+        *slope = TAPS == 1 ? 0 : -sign;
+        return TAPS == 1 ? 1 : 1 - d;
+    }
+    *slope = sign * (outer ? A * (d - 2) * (3 * d - 4) : d * (3 * (A + 2) * d - 2 * (A + 3)));
+    return outer ? A * (d - 1) * (d - 2) * (d - 2) : ((A + 2) * d - (A + 3)) * d * d + 1;
+}
+
+// A point without a position gets no taps, and NaN for its first weight.
+FUNCTION void find_taps(Taps* taps, GLOBAL const real* point, i64 depth, i64 height, i64 width,
+                        i64 padding, i64 aligned) {
+#pragma unroll
+    for (int axis = 0; axis < DIMS; axis++) {
+        const i64 size = axis == 0 ? width : axis == 1 ? height : depth;
+        const i64 stride = axis == 0 ? 1 : axis == 1 ? width : width * height;
+        double rate, slope;
+        const double position = pixel(point[axis], size, padding, aligned, &rate);
+        const bool lost = position != position;
+        const double first = lost ? 0 : TAPS == 1 ? rint(position) : floor(position) - (TAPS == 4);
+#pragma unroll
+        for (int tap = 0; tap < TAPS; tap++) {
+            const double weight = tap_weight(position - (first + tap), tap, &slope);
+            const i64 offset = padded_offset((i64)first + tap, size, stride, padding, aligned);
+            taps->offset[axis][tap] = lost ? OUTSIDE : offset;
+            taps->weight[axis][tap] = !lost ? weight : tap == 0 ? position : 0;
+            taps->slope[axis][tap] = lost ? 0 : slope * rate;
+        }
+    }
+}
+
+FUNCTION int tap_of(int corner, int axis) {
+    return (axis == 0 ? corner : axis == 1 ? corner / TAPS : corner / (TAPS * TAPS)) % TAPS;
+}
+
+FUNCTION i64 corner_offset(const Taps* taps, int corner) {
+    i64 offset = 0;
+#pragma unroll
+    for (int axis = 0; axis < DIMS; axis++) offset += taps->offset[axis][tap_of(corner, axis)];
+    return offset;
+}
+
+// The corner's weight, or with `along` of 0 or more, its slope along that axis.
+FUNCTION double corner_weight(const Taps* taps, int corner, int along) {
+    double weight = 1;
+#pragma unroll
+    for (int axis = 0; axis < DIMS; axis++) {
+        const int tap = tap_of(corner, axis);
+        weight *= axis == along ? taps->slope[axis][tap] : taps->weight[axis][tap];
+    }
+    return weight;
+}
+
+KERNEL sample(GLOBAL const real* x, GLOBAL const real* grid, GLOBAL real* out, i64 samples,
+              i64 channels, i64 points, i64 depth, i64 height, i64 width, i64 padding,
+              i64 aligned) {
+    FOR_EACH(i, samples * points) {
+        Taps taps;
+        find_taps(&taps, grid + i * DIMS, depth, height, width, padding, aligned);
+        for (i64 c = 0, image = i / points * channels; c < channels; c++, image++) {
+            double total = 0;
+#pragma unroll
+            for (int corner = 0; corner < CORNERS; corner++) {
+                const i64 at = corner_offset(&taps, corner);
+                const double value = at < 0 ? 0 : x[image * depth * height * width + at];
+                total += corner_weight(&taps, corner, -1) * value;
+            }
+            out[image * points + i % points] = (real)total;
+        }
+    }
+}
+
+// Many points may read one pixel, so `by_x` is summed atomically, in no fixed order.
+KERNEL pull_back(GLOBAL const real* x, GLOBAL const real* grid, GLOBAL const real* cotangent,
+                 GLOBAL double* by_x, GLOBAL real* by_grid, i64 samples, i64 channels, i64 points,
+                 i64 depth, i64 height, i64 width, i64 padding, i64 aligned) {
+    FOR_EACH(i, samples * points) {
+        Taps taps;
+        find_taps(&taps, grid + i * DIMS, depth, height, width, padding, aligned);
+        double slopes[3] = {0, 0, 0};
+        for (i64 c = 0, image = i / points * channels; c < channels; c++, image++) {
+            const double seed = cotangent[image * points + i % points];
+            const i64 origin = image * depth * height * width;
+#pragma unroll
+            for (int corner = 0; corner < CORNERS; corner++) {
+                const i64 at = corner_offset(&taps, corner);
+                if (by_x && at >= 0)
+                    add_atomically(by_x + origin + at, seed * corner_weight(&taps, corner, -1));
+                if (!by_grid || TAPS == 1) continue;
+                const double value = seed * (at < 0 ? 0 : x[origin + at]);
+#pragma unroll
+                for (int axis = 0; axis < DIMS; axis++)
+                    slopes[axis] += corner_weight(&taps, corner, axis) * value;
+            }
+        }
+#pragma unroll
+        for (int axis = 0; axis < DIMS; axis++)
+            if (by_grid) by_grid[i * DIMS + axis] = (real)slopes[axis];
+    }
+}
+
+// A row (x, y[, z], 1) for each point of a regular grid.
+KERNEL regular_grid(GLOBAL real* out, i64 depth, i64 height, i64 width, i64 aligned) {
+    FOR_EACH(i, depth * height * width * (DIMS + 1)) {
+        const i64 point = i / (DIMS + 1), axis = i % (DIMS + 1);
+        const i64 size = axis == 0 ? width : axis == 1 ? height : depth;
+        const i64 index = (axis == 0 ? point : axis == 1 ? point / width : point / width / height) % size;
+        out[i] = axis == DIMS ? 1 : (real)((double)(2 * index + 1 - size) / larger(size - aligned, 1));
+    }
+}
