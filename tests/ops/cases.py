@@ -88,7 +88,7 @@ def _sampling_cases():
             yield _sample(f"{dims}d", shape, points, *choice[1:], typical=choice in typical)
     for aligned in (False, True):
         yield _sample("thin", (1, 2, 1, 2), (3, 3), "bicubic", "reflection", aligned)
-    yield _sample("many-points", (1, 2, 6, 5), (13, 11), "bilinear", "border", False)
+    yield _sample("many-channels", (1, 9, 6, 5), (23, 29), "bilinear", "zeros", False)
     yield _sample("no-points", (2, 1, 3, 3), (0, 4), "bilinear", "zeros", False)
     yield _sample("no-pixels", (2, 1, 0, 3), (2, 2), "bilinear", "border", False)
 
@@ -124,9 +124,13 @@ def _gmm(label, points, components, dims, spread=1.0, typical=False):
 CASES = [
     _rbf("even", (2, 3, 4, 5), np.linspace(-2, 2, 31), 0.15, typical=True),
     _rbf("uneven", (2, 3, 7), _normal(9), 0.4),
+    # A large x goes through cells, except for the points far from every node.
+    _rbf("cells", (3, 2, 701), np.linspace(2, -2, 23), 0.3, scale=2.0),
+    _rbf("cells-uneven", (2, 3, 40, 50), _normal(19), -0.2),
+    _rbf("cells-gap", (1, 1, 6000), [-2.1, -2.0, -1.9, 1.9, 2.0, 2.1], 0.1),
+    _rbf("cells-wide", (2000, 1), _normal(35), 30.0),
     _rbf("descending", (3, 2, 5), np.linspace(2, -2, 23), 0.3),
     _rbf("many-nodes", (5, 1, 230), np.linspace(-4, 4, 301), 0.03),
-    _rbf("nearly-even", (2, 2, 9), np.linspace(-2, 2, 17) + 1e-7 * _normal(17), 0.25),
     _rbf("narrow", (2, 2, 40), np.linspace(-2, 2, 12), 0.02),
     _rbf("wide", (2, 2, 9), np.linspace(-2, 2, 70), 50.0),
     _rbf("outliers", (3, 2, 30), np.linspace(-1, 1, 21), 0.1, scale=3.0),

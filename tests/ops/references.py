@@ -115,9 +115,11 @@ def laplacian_smooth(x, sigma, power=-1, axes=(-1,)):
 
 
 def compact_bilinear_pooling(x1, x2, output_dim, h1, s1, h2, s2, sum_pool=False):
+    buckets = (np.add.outer(h1, h2) % output_dim).ravel()
     out = np.zeros((*x1.shape[:3], output_dim))
-    for i, j in np.ndindex(len(h1), len(h2)):
-        out[..., (h1[i] + h2[j]) % output_dim] += s1[i] * s2[j] * x1[..., i] * x2[..., j]
+    for pixel in np.ndindex(x1.shape[:3]):
+        products = np.outer(s1 * x1[pixel], s2 * x2[pixel])
+        out[pixel] = np.bincount(buckets, products.ravel(), output_dim)
     return out.sum(axis=(1, 2)) if sum_pool else out
 
 

@@ -38,9 +38,9 @@ def test_kernels(case):
     check_case(case, PYTHON)
 
 
-@typical_cases
-def test_float32(case):
-    check_case(case, PYTHON, "float32")
+def test_float32_under_numba():
+    """`test_edges` runs every case in float32, under the Python linker."""
+    check_case(next(case for case in TYPICAL if case.op == "rfft"), "NUMBA", "float32")
 
 
 @one_case_per_op

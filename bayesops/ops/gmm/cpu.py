@@ -14,7 +14,17 @@ from numpy import ndarray
 
 from bayesops._cpu.jit import kernel, subroutine
 from bayesops._cpu.lanes import Lanes
-from bayesops._cpu.simd import REGISTER, fma, full, lanewise, load, store, total
+from bayesops._cpu.simd import (
+    REGISTER,
+    fma,
+    full,
+    lanewise,
+    load,
+    load_whole,
+    store,
+    store_whole,
+    total,
+)
 from bayesops._cpu.special import exp, log
 
 LOG_SQRT_TAU = 0.5 * math.log(2 * math.pi)
@@ -45,7 +55,7 @@ def _product(panels: ndarray, block: int, rows: ndarray, lane: int, start: int, 
     a = b = c = d = full(0.0, LANES)
     at = np.uintp(block)
     for k in range(np.uintp(start), np.uintp(stop)):
-        row = load(rows, (k, lane), LANES)
+        row = load_whole(rows, (k, lane), LANES)
         a, b = fma(row, panels[at, k, 0], a), fma(row, panels[at, k, 1], b)
         c, d = fma(row, panels[at, k, 2], c), fma(row, panels[at, k, 3], d)
     return a, b, c, d
@@ -70,18 +80,18 @@ def _solve_lower(lower: ndarray, z: ndarray) -> Any:
     for block in range(len(lower)):
         i = 4 * block
         a, b, c, d = _product(lower, block, z, 0, 0, i)
-        a = (load(z, (i, 0), LANES) - a) * lower[block, i, 0]
+        a = (load_whole(z, (i, 0), LANES) - a) * lower[block, i, 0]
         b, c = fma(a, lower[block, i, 1], b), fma(a, lower[block, i, 2], c)
         d = fma(a, lower[block, i, 3], d)
-        b = (load(z, (i + 1, 0), LANES) - b) * lower[block, i + 1, 1]
+        b = (load_whole(z, (i + 1, 0), LANES) - b) * lower[block, i + 1, 1]
         c, d = fma(b, lower[block, i + 1, 2], c), fma(b, lower[block, i + 1, 3], d)
-        c = (load(z, (i + 2, 0), LANES) - c) * lower[block, i + 2, 2]
+        c = (load_whole(z, (i + 2, 0), LANES) - c) * lower[block, i + 2, 2]
         d = fma(c, lower[block, i + 2, 3], d)
-        d = (load(z, (i + 3, 0), LANES) - d) * lower[block, i + 3, 3]
-        store(z, (i, 0), a)
-        store(z, (i + 1, 0), b)
-        store(z, (i + 2, 0), c)
-        store(z, (i + 3, 0), d)
+        d = (load_whole(z, (i + 3, 0), LANES) - d) * lower[block, i + 3, 3]
+        store_whole(z, (i, 0), a)
+        store_whole(z, (i + 1, 0), b)
+        store_whole(z, (i + 2, 0), c)
+        store_whole(z, (i + 3, 0), d)
         squares += fma(a, a, b * b) + fma(c, c, d * d)
     return squares
 
@@ -92,18 +102,18 @@ def _solve_upper(upper: ndarray, z: ndarray) -> None:
     for block in range(len(upper) - 1, -1, -1):
         i = 4 * block
         a, b, c, d = _product(upper, block, z, 0, i + 4, len(z))
-        d = (load(z, (i + 3, 0), LANES) - d) * upper[block, i + 3, 3]
+        d = (load_whole(z, (i + 3, 0), LANES) - d) * upper[block, i + 3, 3]
         c, b = fma(d, upper[block, i + 3, 2], c), fma(d, upper[block, i + 3, 1], b)
         a = fma(d, upper[block, i + 3, 0], a)
-        c = (load(z, (i + 2, 0), LANES) - c) * upper[block, i + 2, 2]
+        c = (load_whole(z, (i + 2, 0), LANES) - c) * upper[block, i + 2, 2]
         b, a = fma(c, upper[block, i + 2, 1], b), fma(c, upper[block, i + 2, 0], a)
-        b = (load(z, (i + 1, 0), LANES) - b) * upper[block, i + 1, 1]
+        b = (load_whole(z, (i + 1, 0), LANES) - b) * upper[block, i + 1, 1]
         a = fma(b, upper[block, i + 1, 0], a)
-        a = (load(z, (i, 0), LANES) - a) * upper[block, i, 0]
-        store(z, (i, 0), a)
-        store(z, (i + 1, 0), b)
-        store(z, (i + 2, 0), c)
-        store(z, (i + 3, 0), d)
+        a = (load_whole(z, (i, 0), LANES) - a) * upper[block, i, 0]
+        store_whole(z, (i, 0), a)
+        store_whole(z, (i + 1, 0), b)
+        store_whole(z, (i + 2, 0), c)
+        store_whole(z, (i + 3, 0), d)
 
 
 @subroutine
@@ -113,10 +123,10 @@ def _add_outer_products(u: ndarray, z: ndarray, count: int, sums: ndarray) -> No
         i = 4 * block
         for j in range(0, i + 4, LANES):
             a, b, c, d = _product(u, block, z, j, 0, count)
-            store(sums, (i, j), load(sums, (i, j), LANES) + a)
-            store(sums, (i + 1, j), load(sums, (i + 1, j), LANES) + b)
-            store(sums, (i + 2, j), load(sums, (i + 2, j), LANES) + c)
-            store(sums, (i + 3, j), load(sums, (i + 3, j), LANES) + d)
+            store_whole(sums, (i, j), load_whole(sums, (i, j), LANES) + a)
+            store_whole(sums, (i + 1, j), load_whole(sums, (i + 1, j), LANES) + b)
+            store_whole(sums, (i + 2, j), load_whole(sums, (i + 2, j), LANES) + c)
+            store_whole(sums, (i + 3, j), load_whole(sums, (i + 3, j), LANES) + d)
 
 
 @kernel
@@ -140,9 +150,9 @@ def value(x: ndarray, weights: ndarray, means: ndarray, chol: ndarray) -> tuple[
         _pack(chol, m, lower, no_upper)
         for tile in range(len(columns)):
             for i in range(dims):
-                store(z, (i, 0), load(columns, (tile, i, 0), LANES) - means[m, i])
+                store_whole(z, (i, 0), load_whole(columns, (tile, i, 0), LANES) - means[m, i])
             for i in range(dims, len(z)):
-                store(z, (i, 0), full(0.0, LANES))
+                store_whole(z, (i, 0), full(0.0, LANES))
             store(components, (m, tile * LANES), fma(_solve_lower(lower, z), -0.5, constant))
 
     for n in range(0, points, LANES):
@@ -215,19 +225,23 @@ def gradient(
                 for i in range(dims):
                     z[i, lane] = np.float64(x[member, i]) - means[m, i]
             for i in range(dims, len(z)):
-                store(z, (i, 0), full(0.0, LANES))
+                store_whole(z, (i, 0), full(0.0, LANES))
             _solve_lower(lower, z)
-            seed = load(seeds, start, LANES)
+            seed = load_whole(seeds, start, LANES)
             mass += total(seed)
             for i in range(dims):
                 if want_chol:
                     for lane in range(LANES):
                         z_rows[row + np.uintp(lane), i] = z[i, lane]
-                store(z, (i, 0), load(z, (i, 0), LANES) * seed)
+                store_whole(z, (i, 0), load_whole(z, (i, 0), LANES) * seed)
             _solve_upper(upper, z)
 
             for i in range(dims):
-                store(mean_sums, (i, 0), load(mean_sums, (i, 0), LANES) + load(z, (i, 0), LANES))
+                store_whole(
+                    mean_sums,
+                    (i, 0),
+                    load_whole(mean_sums, (i, 0), LANES) + load_whole(z, (i, 0), LANES),
+                )
             for lane in range(lanes if want_x else 0):
                 member = members[start + lane]
                 for i in range(dims):
@@ -241,8 +255,8 @@ def gradient(
 
         for i in range(dims):
             if want_means:
-                d_means[m, i] = total(load(mean_sums, (i, 0), LANES))
-            store(mean_sums, (i, 0), full(0.0, LANES))
+                d_means[m, i] = total(load_whole(mean_sums, (i, 0), LANES))
+            store_whole(mean_sums, (i, 0), full(0.0, LANES))
             if want_chol:
                 sums[i, i] -= mass / chol[m, i, i]
                 for j in range(i + 1):

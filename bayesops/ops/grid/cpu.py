@@ -1,7 +1,7 @@
 """Kernels of the grid ops.
 
-Sampling works on blocks of points. It first finds each point's taps along each axis, which
-all channels share, and then runs over one channel's image at a time.
+Sampling is separable: each coordinate picks one, two or four taps along its axis, with an offset
+into the image and a weight for each.
 """
 
 from functools import cache
@@ -12,11 +12,17 @@ from numba.extending import register_jitable
 from numpy import ndarray
 
 from bayesops._cpu.jit import Kernel, kernel, subroutine
+from bayesops.ops.grid import interior
+from bayesops.ops.grid.interior import BLOCK
 
 ZEROS, BORDER, REFLECTION = range(3)
-BLOCK = 128
+GROUP = 4  # channels that share a pass over the grid; more would evict each other from the cache
 OUTSIDE = -(2**60)  # an offset that stays negative whatever the other axes add
 A = -0.75  # the free parameter of Keys' cubic
+FLAT = (0, 0, 0, 0), (1.0, 0.0, 0.0, 0.0), (0.0, 0.0, 0.0, 0.0)  # the depth axis of an image
+
+Offsets = tuple[int, int, int, int]
+Weights = tuple[float, float, float, float]
 
 
 @register_jitable
@@ -29,7 +35,8 @@ def cubic_far(distance: Any) -> Any:
     return A * (distance - 1) * (distance - 2) * (distance - 2)
 
 
-@subroutine
+# A fused multiply-add would move a position off a tie between two pixels.
+@subroutine(fastmath=False)
 def _pixel(coordinate: float, size: int, padding: int, aligned: bool) -> tuple[float, float]:
     """A position in pixels, near the image or else NaN, and its slope in the coordinate."""
     span, low = (max(size - 1.0, 0.0), 0.0) if aligned else (float(size), -0.5)
@@ -65,49 +72,55 @@ def _padded_offset(index: int, size: int, stride: int, padding: int, aligned: bo
 
 
 @subroutine
-def _find_taps(
-    points: ndarray,
-    sizes: tuple[int, ...],
-    padding: int,
-    aligned: bool,
-    offsets: ndarray,
-    weights: ndarray,
-    taps: int,
-) -> None:
-    """Fill `offsets` (point, axis, tap) and `weights` (point, axis, taps then their slopes).
+def _edge_taps(
+    coordinate: float, size: int, stride: int, padding: int, aligned: bool, taps: int
+) -> tuple[Offsets, float, float]:
+    """The taps' offsets, the position past the pixel before it, and that position's slope."""
+    position, slope = _pixel(coordinate, size, padding, aligned)
+    if np.isnan(position):
+        return (OUTSIDE, OUTSIDE, OUTSIDE, OUTSIDE), np.nan, 0.0
+    floor = np.rint(position) if taps == 1 else np.floor(position)
+    first = int(floor) - (taps == 4)
+    offsets = (
+        _padded_offset(first, size, stride, padding, aligned),
+        _padded_offset(first + 1, size, stride, padding, aligned),
+        _padded_offset(first + 2, size, stride, padding, aligned) if taps == 4 else 0,
+        _padded_offset(first + 3, size, stride, padding, aligned) if taps == 4 else 0,
+    )
+    return offsets, position - floor, slope
 
-    Axis 0 is x. A point without a position gets no taps, and NaN for its first weight.
-    """
-    stride = 1
-    for axis in range(len(sizes)):
-        size = sizes[len(sizes) - 1 - axis]
-        for p in range(len(points)):
-            position, slope = _pixel(np.float64(points[p, axis]), size, padding, aligned)
-            if np.isnan(position):
-                for tap in range(4):
-                    offsets[p, axis, tap] = OUTSIDE
-                    weights[p, axis, tap] = weights[p, axis, 4 + tap] = 0.0
-                weights[p, axis, 0] = np.nan
-                continue
-            floor = np.floor(position)
-            t, first = position - floor, int(floor)
-            if taps == 1:
-                first = int(np.rint(position))
-                weights[p, axis, 0], weights[p, axis, 4] = 1.0, 0.0
-            elif taps == 2:
-                weights[p, axis, 0], weights[p, axis, 4] = 1 - t, -slope
-                weights[p, axis, 1], weights[p, axis, 5] = t, slope
-            else:
-                first, u = first - 1, 1 - t
-                weights[p, axis, 0], weights[p, axis, 1] = cubic_far(1 + t), cubic_near(t)
-                weights[p, axis, 3], weights[p, axis, 2] = cubic_far(1 + u), cubic_near(u)
-                weights[p, axis, 4] = slope * A * u * (1 - 3 * t)
-                weights[p, axis, 5] = slope * t * (3 * (A + 2) * t - 2 * (A + 3))
-                weights[p, axis, 6] = -slope * u * (3 * (A + 2) * u - 2 * (A + 3))
-                weights[p, axis, 7] = -slope * A * t * (1 - 3 * u)
-            for tap in range(taps):
-                offsets[p, axis, tap] = _padded_offset(first + tap, size, stride, padding, aligned)
-        stride *= size
+
+@subroutine(forceinline=True, fastmath={"contract"})
+def _weights(t: float, slope: float, taps: int) -> tuple[Weights, Weights]:
+    """The taps' weights, and their slopes in the coordinate."""
+    u = 1 - t
+    if taps == 1:
+        return (1 + 0 * t, 0.0, 0.0, 0.0), (0.0, 0.0, 0.0, 0.0)  # NaN passes through
+    if taps == 2:
+        return (u, t, 0.0, 0.0), (-slope, slope, 0.0, 0.0)
+    return (cubic_far(1 + t), cubic_near(t), cubic_near(u), cubic_far(1 + u)), (
+        slope * A * u * (1 - 3 * t),
+        slope * t * (3 * (A + 2) * t - 2 * (A + 3)),
+        -slope * u * (3 * (A + 2) * u - 2 * (A + 3)),
+        -slope * A * t * (1 - 3 * u),
+    )
+
+
+@subroutine(forceinline=True, fastmath=False)
+def _axis(
+    coordinate: float, size: int, stride: int, padding: int, aligned: bool, taps: int
+) -> tuple[Offsets, Weights, Weights]:
+    """One coordinate's taps. Most lie inside the image, and need no thought of padding."""
+    slope, before = max(size - aligned, 0) / 2, taps == 4
+    position = (np.float64(coordinate) + 1) * slope + (0.0 if aligned else -0.5)
+    floor = np.rint(position) if taps == 1 else np.floor(position)
+    if floor >= before and floor < size - taps // 2:
+        first, t = (int(floor) - before) * stride, position - floor
+        offsets = (first, first + stride, first + 2 * stride, first + 3 * stride)
+    else:
+        offsets, t, slope = _edge_taps(np.float64(coordinate), size, stride, padding, aligned, taps)
+    weights, slopes = _weights(t, slope, taps)
+    return offsets, weights, slopes
 
 
 @subroutine
@@ -118,38 +131,63 @@ def _product(lengths: tuple[int, ...]) -> int:
     return product
 
 
+@subroutine
+def _scratch() -> tuple[ndarray, ndarray, ndarray]:
+    """The arrays that `interior.locate` fills; until it does, every point is left over."""
+    others = np.empty(BLOCK, np.uintp)
+    for p in range(BLOCK):
+        others[p] = p
+    return np.empty((BLOCK, 2), np.uintp), np.empty((BLOCK, 2)), others
+
+
 @cache
 def sampling_kernels(dims: int, taps: int) -> tuple[Kernel, Kernel]:
     """The value and gradient kernels, with the loops over taps unrolled."""
-    planes = taps if dims == 3 else 1
+    planes, bilinear = taps if dims == 3 else 1, dims == taps == 2
     nothing = (0,) * (dims + 2)
 
     @kernel(fastmath={"contract"})
     def sample(x: ndarray, grid: ndarray, padding: int, aligned: bool) -> tuple[ndarray]:
-        samples, channels = x.shape[:2]
-        count = _product(grid.shape[1:-1])
+        (samples, channels), (depth, height, width) = x.shape[:2], x.shape[-3:]
+        count, order = _product(grid.shape[1:-1]), np.int64(taps)
         images = x.reshape(samples, channels, _product(x.shape[2:]))
         points = grid.reshape(samples, count, dims)
-        out = np.empty((samples, channels, count), x.dtype)
-        offsets, weights = np.empty((BLOCK, 3, 4), np.int64), np.empty((BLOCK, 3, 8))
-        for n in range(samples):
-            for start in range(0, count, BLOCK):
-                block = points[n, start : start + BLOCK]
-                _find_taps(block, x.shape[2:], padding, aligned, offsets, weights, taps)
-                for c in range(channels):
-                    image, results = images[n, c], out[n, c, start:]
-                    for p in range(len(block)):
-                        volume = 0.0
-                        for k in range(planes):
-                            base, plane = offsets[p, 2, k] if dims == 3 else 0, 0.0
-                            for j in range(taps):
-                                row = 0.0
-                                for i in range(taps):
-                                    at = base + offsets[p, 1, j] + offsets[p, 0, i]
-                                    row += weights[p, 0, i] * (image[at] if at >= 0 else 0.0)
-                                plane += weights[p, 1, j] * row
-                            volume += weights[p, 2, k] * plane if dims == 3 else plane
-                        results[p] = volume
+        out = np.zeros((samples, channels, count), x.dtype)
+        places, fractions, others = _scratch()
+        for n, group, block in np.ndindex(samples, -(-channels // GROUP), -(-count // BLOCK)):
+            first, last = np.uintp(group * GROUP), np.uintp(min((group + 1) * GROUP, channels))
+            start = block * BLOCK
+            left = min(BLOCK, count - start)
+            if bilinear:
+                part, zeros = points[n, start : start + left], padding == ZEROS
+                inside, left = interior.locate(
+                    part, height, width, aligned, zeros, places, fractions, others
+                )
+                for c in range(first, last):
+                    interior.sample(
+                        images[n, c], width, inside, places, fractions, out[n, c, start:]
+                    )
+            for other in range(left):
+                p = np.uintp(start) + others[other]
+                xs, wx, _ = _axis(points[n, p, 0], width, np.int64(1), padding, aligned, order)
+                ys, wy, _ = _axis(points[n, p, 1], height, width, padding, aligned, order)
+                zs, wz, _ = FLAT
+                if dims == 3:
+                    zs, wz, _ = _axis(
+                        points[n, p, 2], depth, height * width, padding, aligned, order
+                    )
+                for c in range(first, last):
+                    volume = -0.0  # unlike 0.0, adding this costs nothing
+                    for k in range(planes):
+                        plane = -0.0
+                        for j in range(taps):
+                            row = -0.0
+                            for i in range(taps):
+                                at = zs[k] + ys[j] + xs[i]
+                                row += wx[i] * (images[n, c, np.uintp(at)] if at >= 0 else 0.0)
+                            plane += wy[j] * row
+                        volume += wz[k] * plane
+                    out[n, c, p] = volume
         return (out.reshape(x.shape[:2] + grid.shape[1:-1]),)
 
     @kernel(fastmath={"contract"})
@@ -162,53 +200,78 @@ def sampling_kernels(dims: int, taps: int) -> tuple[Kernel, Kernel]:
         want_x: bool,
         want_grid: bool,
     ) -> tuple[ndarray, ndarray]:
-        samples, channels = x.shape[:2]
-        count, pixels = _product(grid.shape[1:-1]), _product(x.shape[2:])
+        (samples, channels), (depth, height, width) = x.shape[:2], x.shape[-3:]
+        count, pixels, order = _product(grid.shape[1:-1]), _product(x.shape[2:]), np.int64(taps)
         images, points = x.reshape(samples, channels, pixels), grid.reshape(samples, count, dims)
         seeds = cotangent.reshape(samples, channels, count)
         d_images = np.zeros((samples, channels, pixels * want_x), x.dtype)
         d_points = np.zeros((samples, count * want_grid, dims), x.dtype)
-        offsets, weights = np.empty((BLOCK, 3, 4), np.int64), np.empty((BLOCK, 3, 8))
-        for n in range(samples):
-            for start in range(0, count, BLOCK):
-                block, d_block = points[n, start : start + BLOCK], d_points[n, start:]
-                _find_taps(block, x.shape[2:], padding, aligned, offsets, weights, taps)
-                for c in range(channels):
-                    image, d_image, seed = images[n, c], d_images[n, c], seeds[n, c, start:]
-                    for p in range(len(block) if want_x else 0):
-                        for k in range(planes):
-                            base = offsets[p, 2, k] if dims == 3 else 0
-                            plane_seed = seed[p] * (weights[p, 2, k] if dims == 3 else 1.0)
-                            for j in range(taps):
-                                row_at = base + offsets[p, 1, j]
-                                row_seed = plane_seed * weights[p, 1, j]
-                                for i in range(taps):
-                                    at = row_at + offsets[p, 0, i]
-                                    if at >= 0:
-                                        d_image[at] += row_seed * weights[p, 0, i]
-                    for p in range(len(block) if want_grid and taps > 1 else 0):
-                        along_x = along_y = along_z = 0.0
-                        for k in range(planes):
-                            base = offsets[p, 2, k] if dims == 3 else 0
-                            plane = plane_x = plane_y = 0.0
-                            for j in range(taps):
-                                row = row_x = 0.0
-                                for i in range(taps):
-                                    at = base + offsets[p, 1, j] + offsets[p, 0, i]
-                                    pixel = image[at] if at >= 0 else 0.0
-                                    row += weights[p, 0, i] * pixel
-                                    row_x += weights[p, 0, 4 + i] * pixel
-                                plane += weights[p, 1, j] * row
-                                plane_x += weights[p, 1, j] * row_x
-                                plane_y += weights[p, 1, 4 + j] * row
-                            depth = weights[p, 2, k] if dims == 3 else 1.0
-                            along_x += depth * plane_x
-                            along_y += depth * plane_y
-                            along_z += weights[p, 2, 4 + k] * plane
-                        d_block[p, 0] += seed[p] * along_x
-                        d_block[p, 1] += seed[p] * along_y
-                        if dims == 3:
-                            d_block[p, 2] += seed[p] * along_z
+        scales = (width - aligned) / 2, (height - aligned) / 2
+        places, fractions, others = _scratch()
+        for n, group, block in np.ndindex(samples, -(-channels // GROUP), -(-count // BLOCK)):
+            first, last = np.uintp(group * GROUP), np.uintp(min((group + 1) * GROUP, channels))
+            start = block * BLOCK
+            left = min(BLOCK, count - start)
+            if bilinear:
+                part, zeros = points[n, start : start + left], padding == ZEROS
+                inside, left = interior.locate(
+                    part, height, width, aligned, zeros, places, fractions, others
+                )
+                for c in range(first, last):
+                    interior.add_gradients(
+                        images[n, c],
+                        seeds[n, c, start:],
+                        width,
+                        inside,
+                        places,
+                        fractions,
+                        scales,
+                        d_images[n, c],
+                        d_points[n, start:],
+                    )
+            for other in range(left):
+                p = np.uintp(start) + others[other]
+                xs, wx, sx = _axis(points[n, p, 0], width, np.int64(1), padding, aligned, order)
+                ys, wy, sy = _axis(points[n, p, 1], height, width, padding, aligned, order)
+                zs, wz, sz = FLAT
+                if dims == 3:
+                    zs, wz, sz = _axis(
+                        points[n, p, 2], depth, height * width, padding, aligned, order
+                    )
+                if np.isnan(wx[0] + wy[0] + wz[0]):
+                    continue
+                for c in range(first, last if want_x else first):
+                    seed = seeds[n, c, p]
+                    for k in range(planes):
+                        for j in range(taps):
+                            row_seed = seed * wz[k] * wy[j]
+                            for i in range(taps):
+                                at = zs[k] + ys[j] + xs[i]
+                                if at >= 0:
+                                    d_images[n, c, np.uintp(at)] += row_seed * wx[i]
+                if taps == 1 or not want_grid:
+                    continue
+                along_x = along_y = along_z = 0.0
+                for c in range(first, last):
+                    for k in range(planes):
+                        plane = plane_x = plane_y = -0.0
+                        for j in range(taps):
+                            row = row_x = -0.0
+                            for i in range(taps):
+                                at = zs[k] + ys[j] + xs[i]
+                                pixel = images[n, c, np.uintp(at)] if at >= 0 else 0.0
+                                row += wx[i] * pixel
+                                row_x += sx[i] * pixel
+                            plane += wy[j] * row
+                            plane_x += wy[j] * row_x
+                            plane_y += sy[j] * row
+                        along_x += seeds[n, c, p] * wz[k] * plane_x
+                        along_y += seeds[n, c, p] * wz[k] * plane_y
+                        along_z += seeds[n, c, p] * sz[k] * plane
+                d_points[n, p, 0] += along_x
+                d_points[n, p, 1] += along_y
+                if dims == 3:
+                    d_points[n, p, 2] += along_z
         return (
             d_images.reshape(x.shape if want_x else nothing),
             d_points.reshape(grid.shape if want_grid else nothing),

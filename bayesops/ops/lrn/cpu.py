@@ -7,7 +7,7 @@ import numpy as np
 from numpy import ndarray
 
 from bayesops._cpu.jit import kernel
-from bayesops._cpu.simd import WIDE, fma, full, load, store, total
+from bayesops._cpu.simd import WIDE, fma, full, load_whole, store_whole, total
 from bayesops._cpu.special import exp, log
 from bayesops._cpu.tiles import read_tile, write_tile
 
@@ -29,10 +29,10 @@ def value(x: ndarray, alpha: ndarray, beta: ndarray, k: ndarray, size: int) -> t
             for i in range(0, count, WIDE):
                 energy = full(0.0, WIDE)
                 for other in range(max(c - size // 2, 0), min(c + (size + 1) // 2, channels)):
-                    neighbour = load(values, (other, i), WIDE)
+                    neighbour = load_whole(values, (other, i), WIDE)
                     energy = fma(neighbour, neighbour, energy)
                 damping = exp(log(fma(energy, gain, floor)) * power)
-                store(results, (0, i), load(values, (c, i), WIDE) * damping)
+                store_whole(results, (0, i), load_whole(values, (c, i), WIDE) * damping)
             write_tile(out, c, start, count, results, 0)
     return (out,)
 
@@ -65,15 +65,15 @@ def gradient(
             for i in range(0, count, WIDE):
                 energy = full(0.0, WIDE)
                 for other in range(max(c - size // 2, 0), min(c + (size + 1) // 2, channels)):
-                    neighbour = load(values, (other, i), WIDE)
+                    neighbour = load_whole(values, (other, i), WIDE)
                     energy = fma(neighbour, neighbour, energy)
                 base = fma(energy, gain, floor)
                 log_base = log(base)
-                direct = load(seeds, (c, i), WIDE) * exp(log_base * power)
-                weighted = direct * load(values, (c, i), WIDE)
+                direct = load_whole(seeds, (c, i), WIDE) * exp(log_base * power)
+                weighted = direct * load_whole(values, (c, i), WIDE)
                 base_seed = weighted * power / base
-                store(seeds, (c, i), direct)
-                store(base_seeds, (c, i), base_seed)
+                store_whole(seeds, (c, i), direct)
+                store_whole(base_seeds, (c, i), base_seed)
                 d_gain = fma(base_seed, energy, d_gain)
                 d_power = fma(weighted, log_base, d_power)
                 d_floor += base_seed
@@ -81,9 +81,9 @@ def gradient(
             for i in range(0, count, WIDE):
                 spill = full(0.0, WIDE)
                 for other in range(max(c - (size - 1) // 2, 0), min(c + size // 2 + 1, channels)):
-                    spill += load(base_seeds, (other, i), WIDE)
-                through_energy = load(values, (c, i), WIDE) * spill * (2 * gain)
-                store(seeds, (c, i), load(seeds, (c, i), WIDE) + through_energy)
+                    spill += load_whole(base_seeds, (other, i), WIDE)
+                through_energy = load_whole(values, (c, i), WIDE) * spill * (2 * gain)
+                store_whole(seeds, (c, i), load_whole(seeds, (c, i), WIDE) + through_energy)
             write_tile(d_x, c, start, count, seeds, c)
     return (
         d_x,

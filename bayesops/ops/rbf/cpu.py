@@ -1,66 +1,29 @@
 """Kernels of the radial basis functions.
 
-Lengths here are in units of sigma. Take a block of evenly spaced nodes, a step h apart, at
-offsets o[k] from the block's middle, and a point at distance d from that middle. Then
+Lengths here are in units of sigma. For a large x the line is cut into cells, and within each the
+sum of bumps is replaced by its Taylor polynomial about the cell's centre, exact to rounding. A
+point then costs the same however many nodes there are, and wherever they lie. The gradient needs
+only each cell's moments, the sums of cotangent * t^k over its points at distances t.
 
-    exp(-(d - o[k])^2 / 2) = exp(d o[0] - d^2 / 2) * exp(d h)^k * exp(-o[k]^2 / 2),
-
-so the block costs two exponentials, not one for each node.
+Points that are far from every node, and all points of a small x, are evaluated bump by bump.
 """
+
+from typing import Any
 
 import numpy as np
 from numpy import ndarray
 
 from bayesops._cpu.jit import kernel, subroutine
 from bayesops._cpu.lanes import Lanes
-from bayesops._cpu.simd import WIDE, fma, full, lanewise, load, store, total
+from bayesops._cpu.simd import WIDE, fma, full, lanewise, load, load_whole, store_whole, total
 from bayesops._cpu.special import fast_exp
 from bayesops._cpu.tiles import read_tile, write_tile
 
 TILE = 512
-SPAN = 16.0  # the widest block
-REACH = 28.0  # no factor overflows up to this d; beyond it a block's bumps are below 1e-86
-MARGIN = 10.0  # further outside the nodes, that cut would show, so each bump is evaluated
-
-
-@subroutine
-def _plan_blocks(weights: ndarray, mu: ndarray, sigma: float) -> tuple[int, float, ndarray]:
-    """The nodes in a block (0 if there are no blocks), h, and each node's exp(-o^2 / 2)."""
-    nodes = mu.size
-    heights = np.empty(nodes)
-    if nodes < 4:
-        return 0, 0.0, heights
-    first, last = np.float64(mu[0]), np.float64(mu[-1])
-    spacing = (last - first) / (nodes - 1)
-    rounding = np.finfo(mu.dtype).eps * min(4 * max(abs(first), abs(last)), 256 * abs(sigma))
-    step = spacing / sigma
-    usable = abs(step) <= SPAN / 4
-    for j in range(nodes):
-        usable &= abs(mu[j] - (first + j * spacing)) <= rounding
-    for weight in weights.flat:
-        usable &= abs(weight) < 1e100
-    if not usable:
-        return 0, 0.0, heights
-    blocks = -(-nodes // int(min(64.0, SPAN / abs(step) + 1)))
-    block = -(-nodes // blocks)
-    for j in range(nodes):
-        heights[j] = fast_exp(-0.5 * (step * (j % block - 0.5 * (block - 1))) ** 2)
-    return block, step, heights
-
-
-@lanewise
-def _far_outside(x: Lanes, first: Lanes, last: Lanes, sigma: Lanes) -> Lanes:
-    return (abs(x - first) + abs(x - last) <= abs(last - first) + 2 * MARGIN * abs(sigma)).select(
-        0.0, 1.0
-    )
-
-
-@lanewise(outputs=2)
-def _block_factors(z: Lanes, half_span: Lanes, step: Lanes) -> tuple[Lanes, Lanes]:
-    """The first factor and the ratio, at distance z from the block's first node."""
-    within = abs(z - half_span) <= REACH
-    d = within.select(z - half_span, 0.0)
-    return within.select(fast_exp(d * d.fma(-0.5, -half_span)), 0.0), fast_exp(d * step)
+TERMS = 16
+CELL = 0.25
+REACH = 8.0  # a bump at distance z has relative error (z CELL / 2)^TERMS / TERMS!: here 5e-14
+EXPONENTS = np.arange(4.0)
 
 
 @lanewise
@@ -68,36 +31,157 @@ def _bump(z: Lanes) -> Lanes:
     return fast_exp(z * z * -0.5)
 
 
+@lanewise
+def _power(t: Lanes, exponent: Lanes) -> Lanes:
+    """t^exponent, for exponents from 0 to 3."""
+    odd = exponent.equals(1.0) | exponent.equals(3.0)
+    return odd.select(t, 1.0) * (exponent >= 2.0).select(t * t, 1.0)
+
+
+@subroutine(inline="always")
+def _polynomial(table: ndarray, c: int, cell: int, low_powers: Any, fourth: float) -> float:
+    high = fma(load_whole(table, (c, cell, 12), 4), fourth, load_whole(table, (c, cell, 8), 4))
+    low = fma(load_whole(table, (c, cell, 4), 4), fourth, load_whole(table, (c, cell, 0), 4))
+    return total(fma(high, fourth * fourth, low) * low_powers)
+
+
+@subroutine
+def _cell_centres(mu: ndarray, sigma: float, channels: int, size: int) -> tuple[float, ndarray]:
+    """The cells' lower edge, and their centres: NaN far from the nodes, none if they do not pay."""
+    low, high, step = np.inf, -np.inf, CELL * abs(sigma)
+    for centre in mu:
+        low, high = np.minimum(low, centre), np.maximum(high, centre)
+    # An odd count centres a cell on the nodes, which keeps very wide bumps' slopes accurate.
+    half = np.ceil((high - low) / (2 * step) + REACH / CELL)
+    cells = 2 * half + 1
+    pays = size * channels * (mu.size - 3) > cells * mu.size * (10 + 3 * channels)
+    if not (mu.size > 3 and pays and size > 4 * cells and max(high, -low) < 1e12 * step < np.inf):
+        return 0.0, np.empty(0)
+    centres = np.empty(int(cells))
+    for cell in range(len(centres)):
+        centre, nearest = 0.5 * (low + high) + (cell - half) * step, np.inf
+        for node in mu:
+            nearest = min(nearest, abs(centre - node))
+        centres[cell] = centre if nearest <= REACH * abs(sigma) else np.nan
+    return 0.5 * (low + high) - (half + 0.5) * step, centres
+
+
+@subroutine
+def _expand(centre: float, mu: ndarray, sigma: float, series: ndarray) -> None:
+    """Row k of `series` gets each bump's k-th Taylor coefficient, by Hermite's recurrence."""
+    for j in range(0, mu.size, WIDE):
+        z = (load(mu, j, WIDE) - centre) / sigma
+        previous, current = full(0.0, WIDE), _bump(z)
+        for k in range(len(series)):
+            store_whole(series, (k, j), current)
+            previous, current = current, (z * current - previous) * (1 / (k + 1))
+
+
+@subroutine
+def _tabulate(weights: ndarray, mu: ndarray, sigma: float, centres: ndarray, order: int) -> ndarray:
+    """The polynomials (channel, cell, power) of the sum (order 0), or of its slope (1)."""
+    table = np.empty((len(weights), len(centres), TERMS))
+    series = np.empty((TERMS + 1, mu.size + -mu.size % WIDE))
+    by_node = np.empty((mu.size, TERMS))
+    for cell in range(len(centres)):
+        _expand(centres[cell], mu, sigma, series)
+        for k in range(TERMS):
+            factor = (k + 1) / sigma if order else 1.0
+            for j in range(mu.size):
+                by_node[j, k] = series[k + order, j] * factor
+        for c in range(len(weights)):
+            polynomial = full(0.0, TERMS)
+            for j in range(mu.size):
+                polynomial = fma(load_whole(by_node, (j, 0), TERMS), weights[c, j], polynomial)
+            store_whole(table, (c, cell, 0), polynomial)
+    return table
+
+
+@subroutine
+def _locate(
+    tile: ndarray, count: int, edge: float, centres: ndarray, sigma: float, places: ndarray
+) -> tuple[int, int]:
+    """Sort a tile's points into those in cells and the rest, and count both.
+
+    `places` gets the former's positions and cells in rows 0 and 1, and the latter's positions in
+    row 2. `tile` has the points in row 0, and gets the former's t and the latter in rows 1 and 2.
+    """
+    near = far = 0
+    per_length, scale = 1 / (CELL * abs(sigma)), 1 / sigma
+    for i in range(count):
+        point = tile[0, i]
+        cell = (point - edge) * per_length
+        centre = centres[np.uint32(cell)] if 0 <= cell < len(centres) else np.nan
+        if not np.isnan(centre):
+            places[0, near], places[1, near] = i, np.uint32(cell)
+            tile[1, near] = (point - centre) * scale
+            near += 1
+        else:
+            places[2, far], tile[2, far] = i, point
+            far += 1
+    for i in range(far, far + -far % WIDE):
+        tile[2, i] = tile[2, 0]
+    return near, far
+
+
 @kernel
 def value(x: ndarray, weights: ndarray, mu: ndarray, width: ndarray) -> tuple[ndarray]:
-    sigma, nodes, size = np.float64(width[()]), mu.size, x.shape[0] * x.shape[2]
-    block, step, heights = _plan_blocks(weights, mu, sigma)
-    half_span, scale = 0.5 * (block - 1) * step, 1 / sigma
-    out = np.empty(x.shape, x.dtype)
-    tile = np.zeros((1, TILE))
+    sigma, size = np.float64(width[()]), x.shape[0] * x.shape[2]
+    edge, centres = _cell_centres(mu, sigma, len(weights), size)
+    table = _tabulate(weights, mu, sigma, centres, np.int64(0))
+    out, scale, exponents = np.empty(x.shape, x.dtype), 1 / sigma, load(EXPONENTS, 0, 4)
+    tile, places = np.empty((3, TILE)), np.empty((3, TILE), np.uint32)
     for c in range(x.shape[1]):
         for start in range(0, size, TILE):
             count = min(TILE, size - start)
             read_tile(x, c, start, count, tile, 0)
-            for i in range(count, count + -count % WIDE):
-                tile[0, i] = tile[0, 0]
-            for i in range(0, count, WIDE):
-                points, result = load(tile, (0, i), WIDE), full(0.0, WIDE)
-                if block and total(_far_outside(points, mu[0], mu[-1], sigma)) == 0:
-                    for first in range(0, nodes, block):
-                        z = (points - mu[first]) * scale
-                        factor, ratio = _block_factors(z, half_span, step)
-                        series = full(0.0, WIDE)
-                        for j in range(min(first + block, nodes) - 1, first - 1, -1):
-                            node = np.uintp(j)
-                            series = fma(series, ratio, weights[c, node] * heights[node])
-                        result = fma(series, factor, result)
-                else:
-                    for j in range(nodes):
-                        result = fma(_bump((points - mu[j]) * scale), weights[c, j], result)
-                store(tile, (0, i), result)
+            near, far = _locate(tile, count, edge, centres, sigma, places)
+            for i in range(near):
+                t = tile[1, i]
+                powers, fourth = _power(t, exponents), (t * t) * (t * t)
+                tile[0, places[0, i]] = _polynomial(table, c, places[1, i], powers, fourth)
+            for i in range(0, far, WIDE):
+                points, result = load_whole(tile, (2, i), WIDE), full(0.0, WIDE)
+                for j in range(mu.size):
+                    result = fma(_bump((points - mu[j]) * scale), weights[c, j], result)
+                store_whole(tile, (2, i), result)
+            for i in range(far):
+                tile[0, places[2, i]] = tile[2, i]
             write_tile(out, c, start, count, tile, 0)
     return (out,)
+
+
+@subroutine
+def _add_cells(
+    moments: ndarray,
+    centres: ndarray,
+    weights: ndarray,
+    mu: ndarray,
+    sigma: float,
+    d_weights: ndarray,
+    d_mu: ndarray,
+) -> float:
+    """Add the cells' part to the gradients, and return sigma's; those two lack a 1 / sigma."""
+    series, d_sigma = np.empty((TERMS + 1, len(d_mu))), full(0.0, 4)
+    for cell in range(len(centres)):
+        if np.isnan(centres[cell]):
+            continue
+        _expand(centres[cell], mu, sigma, series)
+        for j in range(0, mu.size, 4):
+            z = (load(mu, j, 4) - centres[cell]) / sigma
+            for c in range(len(weights)):
+                mass = slope = slope_by_t = full(0.0, 4)
+                for k in range(TERMS):
+                    moment, term = moments[c, cell, k], load_whole(series, (k, j), 4)
+                    mass = fma(term, moment, mass)
+                    if k:
+                        slope = fma(term * k, moments[c, cell, k - 1], slope)
+                        slope_by_t = fma(term * k, moment, slope_by_t)
+                weight = load(weights, (c, j), 4)
+                store_whole(d_weights, (c, j), load_whole(d_weights, (c, j), 4) + mass)
+                store_whole(d_mu, j, load_whole(d_mu, j, 4) - weight * slope)
+                d_sigma = fma(weight, z * slope - slope_by_t, d_sigma)
+    return total(d_sigma)
 
 
 @kernel
@@ -112,53 +196,56 @@ def gradient(
     want_mu: bool,
     want_sigma: bool,
 ) -> tuple[ndarray, ndarray, ndarray, ndarray]:
-    sigma, nodes, size = np.float64(width[()]), mu.size, x.shape[0] * x.shape[2]
-    block, step, heights = _plan_blocks(weights, mu, sigma)
-    half_span, scale, stride = 0.5 * (block - 1) * step, 1 / sigma, block or max(nodes, 1)
+    sigma, size, (channels, nodes) = np.float64(width[()]), x.shape[0] * x.shape[2], weights.shape
+    want_moments, padded = want_weights or want_mu or want_sigma, nodes + -nodes % WIDE
+    edge, centres = _cell_centres(mu, sigma, channels, size)
+    table = _tabulate(weights, mu, sigma, centres[: len(centres) * want_x], np.int64(1))
+    moments = np.zeros((channels, len(centres) * want_moments, TERMS))
     d_x = np.empty(x.shape if want_x else (0, 0, 0), x.dtype)
-    d_weights = np.empty(weights.shape if want_weights else (0, 0), x.dtype)
-    d_mu, d_sigma = np.empty(nodes if want_mu else 0, x.dtype), 0.0
-    tile = np.zeros((2, TILE))
-    masses, moments = np.zeros((nodes, WIDE)), np.zeros((nodes, WIDE))
-    for c in range(x.shape[1]):
+    d_weights, d_mu, d_sigma = np.zeros((channels, padded)), np.zeros(padded), 0.0
+    scale, exponents = 1 / sigma, load(EXPONENTS, 0, 4)
+    tile, places = np.empty((5, TILE)), np.empty((3, TILE), np.uint32)
+    for c in range(channels):
         for start in range(0, size, TILE):
             count = min(TILE, size - start)
             read_tile(x, c, start, count, tile, 0)
-            read_tile(cotangent, c, start, count, tile, 1)
-            for i in range(count, count + -count % WIDE):
-                tile[0, i], tile[1, i] = tile[0, 0], 0.0
-            for i in range(0, count, WIDE):
-                points, seeds = load(tile, (0, i), WIDE), load(tile, (1, i), WIDE)
-                slope = spread = factor = ratio = full(0.0, WIDE)
-                even = block > 0 and total(_far_outside(points, mu[0], mu[-1], sigma)) == 0
-                for first in range(0, nodes, stride):
-                    if even:
-                        factor, ratio = _block_factors(
-                            (points - mu[first]) * scale, half_span, step
-                        )
-                        factor *= seeds
-                    for j in range(np.uintp(first), np.uintp(min(first + stride, nodes))):
-                        z = (points - mu[j]) * scale
-                        if even:
-                            mass = factor * heights[j]
-                            factor *= ratio
-                        else:
-                            mass = _bump(z) * seeds
-                        if want_weights:
-                            store(masses, (j, 0), load(masses, (j, 0), WIDE) + mass)
-                        if want_x or want_mu or want_sigma:
-                            moment = mass * z * weights[c, j]
-                            slope -= moment
-                            spread = fma(moment, z, spread)
-                            if want_mu:
-                                store(moments, (j, 0), load(moments, (j, 0), WIDE) + moment)
-                store(tile, (0, i), slope * scale)
+            read_tile(cotangent, c, start, count, tile, 3)
+            near, far = _locate(tile, count, edge, centres, sigma, places)
+            for i in range(near):
+                t, seed, cell = tile[1, i], tile[3, places[0, i]], places[1, i]
+                powers, fourth = _power(t, exponents) * seed, (t * t) * (t * t)
+                if want_x:
+                    tile[0, places[0, i]] = _polynomial(table, c, cell, powers, fourth)
+                if want_moments:
+                    for k in range(0, TERMS, 4):
+                        at = (c, cell, k)
+                        store_whole(moments, at, load_whole(moments, at, 4) + powers)
+                        powers *= fourth
+
+            for i in range(far + -far % WIDE):
+                tile[4, i], tile[1, i] = tile[3, places[2, i]] if i < far else 0.0, 0.0
+            for j in range(nodes if far else 0):
+                mass = slope = spread = full(0.0, WIDE)
+                for i in range(0, far, WIDE):
+                    z = (load_whole(tile, (2, i), WIDE) - mu[j]) * scale
+                    term = _bump(z) * load_whole(tile, (4, i), WIDE)
+                    moment = term * z * weights[c, j]
+                    mass, slope, spread = mass + term, slope + moment, fma(moment, z, spread)
+                    store_whole(tile, (1, i), load_whole(tile, (1, i), WIDE) - moment)
+                d_weights[c, j] += total(mass)
+                d_mu[j] += total(slope)
                 d_sigma += total(spread)
             if want_x:
+                for i in range(far):
+                    tile[0, places[2, i]] = tile[1, i] * scale
                 write_tile(d_x, c, start, count, tile, 0)
-        for j in range(d_weights.shape[1]):
-            d_weights[c, j] = total(load(masses, (j, 0), WIDE))
-            store(masses, (j, 0), full(0.0, WIDE))
-    for j in range(d_mu.size):
-        d_mu[j] = total(load(moments, (j, 0), WIDE)) * scale
-    return d_x, d_weights, d_mu, np.full((), d_sigma * scale, x.dtype)
+    if want_moments:
+        d_sigma += _add_cells(moments, centres, weights, mu, sigma, d_weights, d_mu)
+
+    out_weights = np.empty(weights.shape if want_weights else (0, 0), x.dtype)
+    out_mu = np.empty(nodes * want_mu, x.dtype)
+    for c, j in np.ndindex(out_weights.shape):
+        out_weights[c, j] = d_weights[c, j]
+    for j in range(len(out_mu)):
+        out_mu[j] = d_mu[j] * scale
+    return d_x, out_weights, out_mu, np.full((), d_sigma * scale, x.dtype)

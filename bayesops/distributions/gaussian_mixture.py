@@ -1,0 +1,119 @@
+"""A PyMC distribution on the fused Gaussian-mixture density."""
+
+from functools import partial
+from typing import Any
+
+import pytensor.tensor as pt
+from pymc.distributions.dist_math import check_parameters
+from pymc.distributions.distribution import Continuous, SymbolicRandomVariable, _support_point
+from pymc.distributions.shape_utils import implicit_size_from_params, rv_size_is_none
+from pymc.logprob.abstract import _logprob
+from pymc.pytensorf import normalize_rng_param
+from pytensor.tensor import TensorVariable
+from pytensor.tensor.random.basic import categorical, normal
+from pytensor.tensor.random.utils import normalize_size_param
+
+from bayesops.ops._base import as_floats
+from bayesops.ops._device import resolve_device
+from bayesops.ops._layout import fold, ramp, unfold
+from bayesops.ops._shapes import Axes, check_shapes
+from bayesops.ops.gmm.op import gaussian_mixture_logp
+
+_CORE_AXES: dict[str, Axes] = {"weights": ("M",), "means": ("M", "D"), "chol": ("M", "D", "D")}
+
+
+def _of_component(candidates: TensorVariable, component: TensorVariable) -> TensorVariable:
+    """Pick rows of (..., M, D), broadcasting the batch axes."""
+    chosen = pt.eq(ramp(candidates.shape[-2], "int64"), component[..., None])
+    return pt.where(chosen[..., None], candidates, 0).sum(axis=-2)
+
+
+class GaussianMixtureRV(SymbolicRandomVariable):
+    name = "gaussian_mixture"
+    extended_signature = "[rng],[size],(m),(m,d),(m,d,d)->[rng],(d)"
+    _print_name = ("GaussianMixture", "\\operatorname{GaussianMixture}")
+
+    def __init__(self, *args: Any, device: str, **kwargs: Any) -> None:
+        self.device = device
+        super().__init__(*args, **kwargs)
+
+    @classmethod
+    def rv_op(cls, *params: Any, size: Any = None, rng: Any = None, device: str) -> TensorVariable:
+        rng, size = normalize_rng_param(rng), normalize_size_param(size)
+        if rv_size_is_none(size):
+            size = implicit_size_from_params(*params, ndims_params=cls.ndims_params)
+        weights, means, chol = inner = [param.type() for param in params]
+        next_rng, component = categorical(weights, size=size, rng=rng, return_next_rng=True)
+        next_rng, noise = normal(size=(*size, means.shape[-1]), rng=next_rng, return_next_rng=True)
+        # Gathering a factor for each draw instead would take draws * D * D numbers.
+        candidates = means + (pt.tril(chol) @ noise[..., None, :, None])[..., 0]
+        draw = _of_component(candidates, component).astype(means.dtype)
+        return cls([rng, size, *inner], [next_rng, draw], device=device)(rng, size, *params)
+
+    def rebuild_rv(self, *args: Any, **kwargs: Any) -> TensorVariable:
+        return self.rv_op(*args, device=self.device, **kwargs)
+
+
+@_support_point.register(GaussianMixtureRV)
+def _heaviest_mean(op: Any, rv: Any, rng: Any, size: Any, *params: Any) -> TensorVariable:
+    # The mixture's own mean may lie in a gap between the components.
+    weights, means, _ = params
+    return pt.full_like(rv, _of_component(means, weights.argmax(axis=-1)))
+
+
+@_logprob.register(GaussianMixtureRV)
+def _logp(op: Any, values: Any, rng: Any, size: Any, *given: Any, **_: Any) -> TensorVariable:
+    (value,), (weights, _means, chol) = values, given
+    core = list(op.ndims_params)
+    batch_ndim = max(array.ndim - n for array, n in zip([value, *given], [1, *core], strict=True))
+    value = pt.atleast_Nd(value, n=batch_ndim + 1)
+    params = [pt.atleast_Nd(p, n=batch_ndim + n) for p, n in zip(given, core, strict=True)]
+
+    # Batch axes after the last one that a parameter varies along become the op's points.
+    varying = [i for i in range(batch_ndim) if not all(p.broadcastable[i] for p in params)]
+    outer = max(varying, default=-1) + 1
+    runs = (*[1] * outer, batch_ndim - outer, 1)
+    logp_of_points = partial(gaussian_mixture_logp, device=op.device)
+    if outer:
+        logp_of_points = pt.vectorize(logp_of_points, "(n,d),(m),(m,d),(m,d,d)->(n)")
+    logp = logp_of_points(
+        fold(value, *runs), *(p.squeeze(tuple(range(outer, batch_ndim))) for p in params)
+    )
+    logp = unfold(logp[..., None], value, *runs)[..., 0]
+    return check_parameters(
+        logp,
+        weights >= 0,
+        pt.isclose(weights.sum(axis=-1), 1),
+        pt.diagonal(chol, axis1=-2, axis2=-1) > 0,
+        msg="weights >= 0, sum(weights) = 1, diag(chol) > 0",
+    )
+
+
+class GaussianMixture(Continuous):
+    """A mixture of M multivariate normals in D dimensions.
+
+    The density is `sum_m weights[m] * N(x | means[m], chol[m] @ chol[m].T)`. The last axis of a
+    draw has length D. Leading axes of the parameters are batch axes, and broadcast.
+
+    Parameters
+    ----------
+    weights : (..., M)
+        Fractions that sum to one.
+    means : (..., M, D)
+    chol : (..., M, D, D), or a list of M factors such as those of `pm.LKJCholeskyCov`
+        Cholesky factors of the covariances. Only the lower triangle is read.
+    device : str, optional
+        Where `logp` runs; see `bayesops.ops.gaussian_mixture_logp`.
+    """
+
+    rv_type = GaussianMixtureRV
+    rv_op = GaussianMixtureRV.rv_op
+
+    @classmethod
+    def dist(
+        cls, weights: Any, means: Any, chol: Any, *, device: str | None = None, **kwargs: Any
+    ) -> TensorVariable:
+        params = as_floats(weights, means, chol)
+        pairs = zip(params, _CORE_AXES.values(), strict=True)
+        check_shapes(_CORE_AXES, [param.type.shape[-len(axes) :] for param, axes in pairs])
+        return super().dist(params, device=resolve_device(device), **kwargs)
