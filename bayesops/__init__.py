@@ -8,19 +8,26 @@ from bayesops._version import __version__
 
 # Names load on first use, so that the command line answers without importing PyMC.
 _HOMES = {
+    "Deconvolution": "bayesops.deconvolution.result",
+    "DeviceError": "bayesops._gpu.device",
     "GaussianMixture": "bayesops.distributions.gaussian_mixture",
     "MixtureMultinomial": "bayesops.distributions.count_mixture",
     "MixtureNegativeBinomial": "bayesops.distributions.count_mixture",
     "SGHMC": "bayesops.sgmcmc",
     "SGLD": "bayesops.sgmcmc",
+    "Scores": "bayesops.deconvolution.result",
+    "apply": "bayesops.deconvolution.apply",
+    "deconvolution_model": "bayesops.deconvolution.fit",
+    "deconvolve": "bayesops.deconvolution.fit",
     "kernel_stein_discrepancy": "bayesops.sgmcmc",
     "laplacian_sgd": "bayesops.sgmcmc",
+    "load": "bayesops.deconvolution.result",
     "read_counts": "bayesops.io",
     "sample_sgmcmc": "bayesops.sgmcmc",
     "set_num_threads": "bayesops._cpu.threads",
     "use_device": "bayesops.ops._device",
 }
-_SUBMODULES = ("ops",)
+_SUBMODULES = ("datasets", "ops")
 
 __all__ = ["InputError", "__version__"]
 __all__ += [*_HOMES, *_SUBMODULES]

@@ -1,0 +1,1 @@
+"""Split bulk RNA-seq counts into their sources. The public names are those of `bayesops`."""

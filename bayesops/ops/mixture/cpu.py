@@ -57,7 +57,7 @@ def _sample(
     problem: Problem, block: Block, out: Results, s: int, i: int, dispersion_summary: Any
 ) -> float:
     """Sample s's logp and its own partials, from its profiles in place i of the block."""
-    least, greatest, dispersion_print = dispersion_summary
+    positive, dispersion_sum, dispersion_print = dispersion_summary
     row = 0 if problem.common_profiles else i
     possible, ordinary = True, True
     for j in range(len(block.profiles)):
@@ -66,18 +66,18 @@ def _sample(
         possible &= not weight < 0
         ordinary &= weight < LARGEST and SMALLEST**3 < normaliser < LARGEST**3
     if problem.overdispersed:
-        possible &= not (least <= 0 or problem.exposure[s] < 0)
-        ordinary &= greatest < LARGEST and SMALLEST < problem.exposure[s] < LARGEST
+        possible &= positive and not problem.exposure[s] < 0
+        ordinary &= dispersion_sum < LARGEST and SMALLEST < problem.exposure[s] < LARGEST
     if not possible:
         return -np.inf
 
     logp, fingerprint = noise.mixture_terms(problem, block, s, i)
     ordinary &= logp == logp
-    # The fingerprint says nothing about counts that are not finite.
-    fixed_dispersion = len(problem.dispersion) == 1 and not problem.wanted & DISPERSION
+    fixed_dispersion = problem.overdispersed and not problem.wanted & DISPERSION
     fingerprint = memo.absorb(fingerprint, problem.overdispersed)
     if fixed_dispersion:
         fingerprint ^= dispersion_print
+    # A fingerprint says nothing about counts that are not finite.
     fixed_terms = memo.recall(fingerprint) if ordinary else np.nan
     if fixed_terms != fixed_terms:
         fixed_terms = noise.factorial_terms(problem, s)
@@ -151,7 +151,7 @@ def _block(
     for i in range(count):
         if len(problem.dispersion) > 1:
             table = block.dispersion_table
-            dispersion_summary = noise.tabulate_dispersion(problem.dispersion, first + i, table)
+            dispersion_summary = noise.read_dispersion(problem.dispersion, first + i, table)
         out.logp[first + i] = _sample(problem, block, out, first + i, i, dispersion_summary)
         if out.logp[first + i] == -np.inf:
             _forget_sample(problem, block, i)
@@ -225,11 +225,9 @@ def _evaluate(problem: Problem, given_slab: int) -> Results:
     slabs = -(-samples // slab)
     size = -(-slab // -(-slab // _BLAS_BLOCK)) if rank > BLAS_ABOVE_RANK else GROUP
     block = _allocate_block(problem, size)
-    dispersion_summary = (1.0, 1.0, np.uint64(0))
+    dispersion_summary = (True, 1.0, np.uint64(0))
     if len(problem.dispersion) == 1:
-        dispersion_summary = noise.tabulate_dispersion(
-            problem.dispersion, 0, block.dispersion_table
-        )
+        dispersion_summary = noise.read_dispersion(problem.dispersion, 0, block.dispersion_table)
     if problem.common_profiles:
         products.common_softmax(problem.offset, block)
 
@@ -269,6 +267,14 @@ def _evaluate(problem: Problem, given_slab: int) -> Results:
     return Results(out.logp, out.weights, offset, out.latents, basis, dispersion, out.exposure)
 
 
+@stage
+def _keep_finite(slopes: np.ndarray, steepest: float) -> None:
+    """The true slope at a zero weight can overflow."""
+    for n, slope in enumerate(slopes):
+        if abs(slope) > steepest:
+            slopes[n] = math.copysign(steepest, slope)
+
+
 @kernel
 def evaluate(
     counts: np.ndarray,
@@ -304,6 +310,7 @@ def evaluate(
         len(offset) == 1 and basis.shape[1] == 0,
     )
     out = _evaluate(problem, slab)
+    _keep_finite(out.weights.reshape(-1), np.finfo(weights.dtype).max / 16)
     return (
         _as_dtype_of(out.logp, weights),
         _as_dtype_of(out.weights, weights),

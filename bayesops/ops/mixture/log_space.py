@@ -17,8 +17,6 @@ from bayesops.ops.mixture.layout import (
 )
 from bayesops.ops.mixture.noise import PHI
 
-_STEEPEST = 1e300  # a zero weight's true slope can overflow
-
 
 @stage
 def _log_add(a: float, b: float) -> float:
@@ -101,7 +99,7 @@ def mixture_terms_in_log_space(
                 elif problem.wanted & OFFSET:
                     out.offset[0, at(out.offset, 1, j), g] += scale * (direct - p * pull)
         if problem.wanted & WEIGHTS:
-            out.weights[s, j] = scale * (_STEEPEST if slope > _STEEPEST else slope)
+            out.weights[s, j] = scale * slope if scale else 0.0
         # These make the later stages pass the finished cotangents through.
         block.gain[j, i], block.baseline[j, i] = 0.0, 0.0 if problem.common_profiles else -1.0
     return logp

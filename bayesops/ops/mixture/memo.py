@@ -16,6 +16,7 @@ from bayesops._cpu.lanes import INTEGER
 from bayesops.ops.mixture.layout import TILE, stage
 
 PROJECTION = np.random.default_rng(0).uniform(1.0, 2.0, TILE)
+_MULTIPLIERS = np.random.default_rng(1).integers(2**64, size=TILE, dtype=np.uint64) | np.uint64(1)
 
 _SLOTS, _WAYS = 1 << 17, 4
 _SYMBOL = "bayesops_mixture_memo"
@@ -40,6 +41,18 @@ def absorb(fingerprint: Any, number: float) -> Any:
     x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return x ^ (x >> np.uint64(31))
+
+
+@stage
+def fingerprint_of(values: np.ndarray) -> Any:
+    """Hashes every bit: dispersions span too many orders of magnitude for a projection."""
+    fingerprint = np.uint64(1)
+    for start in range(0, len(values), TILE):
+        words, mixed = values[start : start + TILE].view(np.uint64), np.uint64(0)
+        for n in range(len(words)):
+            mixed += (words[n] ^ (words[n] >> np.uint64(32))) * _MULTIPLIERS[n]
+        fingerprint = absorb(fingerprint ^ mixed, 0.0)
+    return fingerprint
 
 
 @stage

@@ -26,7 +26,7 @@ from bayesops._cpu.simd import (
 )
 from bayesops._cpu.special import LN2, SHIFT, fast_log, fast_log1p
 from bayesops.ops.mixture.layout import DISPERSION, PAIR, SMALLEST, TILE, Block, Problem, stage
-from bayesops.ops.mixture.memo import PROJECTION, absorb
+from bayesops.ops.mixture.memo import PROJECTION, absorb, fingerprint_of
 
 # Rows of the dispersion table. R is r + SHIFT.
 PHI, SIZE, INVERSE_R, LOG_R, LGAMMA_ORIGIN, DIGAMMA_ORIGIN = range(6)
@@ -51,32 +51,33 @@ def _gamma_terms(c: Lanes, r: Lanes, inverse_shifted: Lanes, log_shifted: Lanes)
     return (shifted - 0.5).fma(growth, value), growth + derivative
 
 
-@lanewise(outputs=TABLE_ROWS)
-def _table_column(dispersion: Lanes) -> Any:
+@lanewise(outputs=3)
+def _in_range(dispersion: Lanes) -> Any:
+    """The dispersion where the formulas hold, its reciprocal, and 1 if it is not positive."""
     phi = dispersion.at_least(SMALLEST).at_most(1e300)
-    r = 1.0 / phi
-    constants = (r, 1.0 / (r + SHIFT), fast_log(r + SHIFT))
-    return (phi, *constants, *_gamma_terms(r * 0.0, *constants))
+    return phi, 1.0 / phi, (dispersion <= 0.0).select(1.0, 0.0)
 
 
 @stage
-def tabulate_dispersion(dispersion: np.ndarray, row: int, table: np.ndarray) -> Any:
-    """Fill the table. Returns the row's least and greatest values, and its fingerprint."""
-    least, greatest, fingerprint = np.inf, 0.0, np.uint64(1)
-    for value in dispersion[row]:
-        least = value if value < least else least
-        greatest = value if value > greatest or value != value else greatest
-    if len(dispersion) == 1:
-        for value in dispersion[0]:
-            fingerprint = absorb(fingerprint, value)
+def read_dispersion(dispersion: np.ndarray, row: int, table: np.ndarray) -> Any:
+    """Fill PHI and SIZE. Returns whether all are positive, their sum, and a fingerprint."""
+    invalid, sums = full(0.0, WIDE), full(0.0, WIDE)
     for g in range(0, table.shape[1], WIDE):
         if dispersion.shape[1] == 1:
-            column = _table_column(full(dispersion[row, 0], WIDE))
+            phi, r, bad = _in_range(full(dispersion[row, 0], WIDE))
         else:
-            column = _table_column(load_padded(dispersion, (row, g), WIDE, 1.0))
-        for i in range(TABLE_ROWS):
-            store_whole(table, (i, g), column[i])
-    return least, greatest, fingerprint
+            phi, r, bad = _in_range(load_padded(dispersion, (row, g), WIDE, 1.0))
+        store_whole(table, (PHI, g), phi)
+        store_whole(table, (SIZE, g), r)
+        invalid, sums = invalid + bad, sums + phi
+    table[LOG_R, :1] = np.nan  # the other rows wait until `gamma_terms` needs them
+    return total(invalid) == 0, total(sums), fingerprint_of(table[PHI])
+
+
+@lanewise(outputs=4)
+def _gamma_constants(r: Lanes) -> Any:
+    constants = (1.0 / (r + SHIFT), fast_log(r + SHIFT))
+    return (*constants, *_gamma_terms(r * 0.0, r, *constants))
 
 
 @stage
@@ -84,6 +85,10 @@ def gamma_terms(problem: Problem, block: Block, s: int, partial: np.ndarray, row
     """Sum lgamma(c + r) - lgamma(r). For a `row` of 0 or more, add the dispersion's partial."""
     table, sums = block.dispersion_table, full(0.0, WIDE)
     scale = problem.cotangent[s] if row >= 0 else 0.0
+    if table.shape[1] and np.isnan(table[LOG_R, 0]):
+        for g in range(0, table.shape[1], WIDE):
+            for n, column in enumerate(_gamma_constants(load_whole(table, (SIZE, g), WIDE))):
+                store_whole(table, (INVERSE_R + n, g), column)
     for g in range(0, problem.counts.shape[1], WIDE):
         r = load_whole(table, (SIZE, g), WIDE)
         value, derivative = _gamma_terms(

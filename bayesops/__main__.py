@@ -1,0 +1,3 @@
+from bayesops.cli import main
+
+main()

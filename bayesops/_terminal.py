@@ -1,0 +1,54 @@
+"""The summary that the command prints."""
+
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+_ROWS = 12
+
+
+def _plain(label: object, style: str = "") -> Text:
+    """Users' names are neither markup nor escape sequences."""
+    return Text("".join(c if c.isprintable() else "?" for c in str(label)), style)
+
+
+def _table(proportions: Any, truth: Any) -> Table:
+    sources = proportions["source"].unique()
+    table = Table(
+        "sample", *map(_plain, sources), box=None, title="Mean (90% interval)", title_justify="left"
+    )
+    groups = proportions.head(_ROWS * len(sources)).groupby("sample", sort=False)
+    for sample, rows in groups:
+        cells = [f"{r.mean:.3f} ({r.lower:.3f}-{r.upper:.3f})" for r in rows.itertuples()]
+        table.add_row(_plain(sample), *cells)
+        if truth is not None:
+            table.add_row("  truth", *(f"{truth.loc[sample, s]:.3f}" for s in sources), style="dim")
+    if (more := len(proportions) // len(sources) - _ROWS) > 0:
+        table.add_row(f"and {more} more")
+    return table
+
+
+def show(result: Any, output: str, truth: Any = None) -> None:
+    console = Console(soft_wrap=True, highlight=False)
+    if not console.is_terminal:
+        console.width = 400
+    for note in result.run["notes"]:
+        console.print(_plain(f"Note: {note}", "dim"))
+    console.print(_table(result.proportions, truth), soft_wrap=False)
+    if truth is not None:
+        table = result.proportions
+        true = (
+            truth.stack().loc[list(zip(table["sample"], table["source"], strict=True))].to_numpy()
+        )
+        inside = ((table["lower"] <= true) & (true <= table["upper"])).sum()
+        console.print(f"{inside} of the {len(true)} intervals hold the truth; about 90% should.")
+    console.print(_plain(f"\n{result.unit} {result.scale}"))
+    console.print(
+        _plain(result.run["convergence"], "green" if result.run.get("converged") else "yellow")
+    )
+    for warning in result.warnings:
+        console.print(_plain(f"Warning: {warning}", "yellow"))
+    start = "report.html" if result.run["kind"] == "deconvolution" else "proportions.csv"
+    console.print(_plain(f"Wrote {output}; start with {start}."))

@@ -1,0 +1,184 @@
+"""The `bayesops` command. Heavy imports wait until a command runs."""
+
+import logging
+import signal
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from bayesops._errors import InputError
+from bayesops._version import __version__
+
+_BAD_INPUT, _FAILURE = 2, 1
+
+
+def _options(*options: Callable[..., Any]) -> Callable[..., Any]:
+    def decorate(command: Any) -> Any:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return decorate
+
+
+_running = _options(
+    click.option("--seed", "random_seed", type=int, help="Makes the run repeatable."),
+    click.option("--force", is_flag=True, help="Replace an earlier result in the folder."),
+    click.option("--quiet", is_flag=True, help="Show no progress."),
+)
+_scheduler = click.option("--scheduler", "client", metavar="ADDRESS", help="Run on a Dask cluster.")
+_output = click.option(
+    "-o", "--output", required=True, metavar="FOLDER", help="Where the result goes."
+)
+_reading = _options(
+    click.option("--tx2gene", metavar="FILE", help="Sum transcripts to genes by this table."),
+    click.option(
+        "--strand",
+        type=click.Choice(["unstranded", "forward", "reverse"]),
+        help="The column of STAR files.  [default: unstranded]",
+    ),
+    click.option("--layer", metavar="NAME", help="The layer of an h5ad file that holds counts."),
+    click.option("--allow-normalized", is_flag=True, help="Go on with TPM or CPM."),
+)
+_READING = ("tx2gene", "strand", "layer", "allow_normalized")
+_fitting = _options(
+    click.option(
+        "--method",
+        type=click.Choice(["nuts", "advi"]),
+        help="advi is quick and approximate.  [default: nuts]",
+    ),
+    click.option("--genes", "n_genes", type=int, help="Genes to fit.  [default: 600]"),
+    click.option("--draws", type=int, help="Draws for each chain.  [default: 1000]"),
+    click.option("--tune", type=int, help="Tuning steps for each chain.  [default: 300]"),
+    click.option("--chains", type=int, help="[default: 4]"),
+    click.option("--threads", type=int, help="Cores to use.  [default: all]"),
+    click.option("--device", metavar="D", help="cpu, cuda[:n] or opencl[:n]."),
+)
+
+
+def _given(options: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def _save(result: Any, output: str, force: bool) -> None:
+    """If the folder was taken while the model was being fitted, the fit is not thrown away."""
+    try:
+        result.save(output, force=force)
+    except InputError as error:
+        spare = f"{Path(output).resolve()}-seed-{result.run['seed']}"
+        result.save(spare)
+        raise click.ClickException(f"{error} This result was saved to {spare} instead.") from error
+
+
+def _fit(
+    counts: Any,
+    sheet: Any,
+    output: str,
+    force: bool,
+    quiet: bool,
+    truth: Any = None,
+    **options: Any,
+) -> None:
+    from bayesops import _terminal, io
+    from bayesops.deconvolution.folders import check_destination
+
+    check_destination(output, force)
+    reading = _given({name: options.pop(name, None) for name in _READING})
+    io.read_samples(sheet)  # a bad sheet is refused before large counts are read
+    table = io.read_counts(counts, **reading)
+
+    from bayesops.deconvolution.fit import deconvolve
+
+    result = deconvolve(table, sheet, progressbar=not quiet, **_given(options))
+    result.run["options"] |= reading
+    _save(result, output, force)
+    _terminal.show(result, output, truth)
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, message="bayesops %(version)s")
+def _commands() -> None:
+    """Split bulk RNA-seq counts into their sources, with honest uncertainty."""
+
+
+@_commands.command()
+@click.argument("counts", nargs=-1, required=True)
+@click.option("--samples", "sheet", required=True, metavar="SHEET", help="The sample sheet.")
+@_output
+@click.option("--unknown", metavar="NAME", help="A source without pure samples, such as tumor.")
+@click.option("--markers", metavar="FILE|human", help="Sources defined by marker genes.")
+@click.option("--factors", type=int, help="The most low-rank factors for a source.")
+@_options(_running, _fitting, _scheduler, _reading)
+def deconvolve(counts: tuple[str, ...], **options: Any) -> None:
+    """Estimate each source's fraction in each mixture.
+
+    COUNTS is a table of raw counts (genes x samples), or files or a folder with one sample each.
+    SHEET has the columns `sample` and `source`: the source of a pure sample, and empty for a
+    mixture. It may add `estimate_<source>` and `known_<source>` fractions.
+    """
+    _fit(counts[0] if len(counts) == 1 else list(counts), **options)
+
+
+@_commands.command()
+@click.argument("result")
+@click.argument("counts", nargs=-1, required=True)
+@_output
+@click.option("--chunk-size", type=int, help="Samples to hold at once.  [default: 64]")
+@_options(_running, _scheduler, _reading)
+def apply(
+    result: str, counts: tuple[str, ...], output: str, force: bool, quiet: bool, **options: Any
+) -> None:
+    """Score new samples against the fit in the folder RESULT."""
+    from bayesops import _terminal
+    from bayesops.deconvolution.folders import check_destination
+
+    if check_destination(output, force) == Path(result).expanduser().resolve():
+        raise InputError(f"{output} holds the fit itself. Name another folder for the scores.")
+
+    from bayesops.deconvolution.apply import apply
+
+    files = counts[0] if len(counts) == 1 else list(counts)
+    scores = apply(result, files, progressbar=not quiet, **_given(options))
+    _save(scores, output, force)
+    _terminal.show(scores, output)
+
+
+@_commands.command()
+@click.option("-o", "--output", default="bayesops-demo", show_default=True, metavar="FOLDER")
+@_options(_running, _fitting)
+def demo(random_seed: int | None, **options: Any) -> None:
+    """Simulate a cohort, deconvolve it, and show the estimates beside the truth."""
+    from bayesops.deconvolution.options import seed_from
+    from bayesops.deconvolution.simulate import simulate_cohort
+
+    seed = seed_from(random_seed or 0)
+    cohort = simulate_cohort(mixtures=8, seed=seed)
+    _fit(cohort.counts, cohort.samples, truth=cohort.truth, random_seed=seed, **options)
+
+
+@_commands.command()
+def doctor() -> None:
+    """List versions and devices, and check each device against the CPU."""
+    from bayesops._doctor import run_doctor
+
+    sys.exit(run_doctor())
+
+
+def _interrupt(signal_number: int, frame: Any) -> None:
+    raise KeyboardInterrupt
+
+
+def main() -> None:
+    """Exit with 0 when done, 2 for bad input, and 1 for any other failure."""
+    from bayesops._gpu.device import DeviceError
+
+    logging.getLogger("bayesops").setLevel(logging.ERROR)  # the summary repeats the notes
+    signal.signal(signal.SIGTERM, _interrupt)  # so that a half-written folder is removed
+    try:
+        _commands()
+    except (InputError, DeviceError, OSError, MemoryError) as error:
+        click.echo(f"Error: {error or 'out of memory'}", err=True)
+        sys.exit(_BAD_INPUT if isinstance(error, InputError) else _FAILURE)

@@ -1,0 +1,90 @@
+"""How well the model fits each sample, and whether it would produce counts like these."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+from scipy.stats import median_abs_deviation
+
+from bayesops.deconvolution.design import Design
+from bayesops.deconvolution.pilot import spread
+from bayesops.deconvolution.point import Point
+from bayesops.deconvolution.summary import INTERVAL
+
+_GREATEST_SQUARE = 25.0  # a sample is judged by many genes, not by one
+_OUTLIER_DEVIATIONS, _OUTLIER_RATIO = 4.0, 1.5
+_REPLICATES, _CHECKED_SAMPLES, _BINS = 40, 300, 30
+
+
+def fit_scores(point: Point, counts: np.ndarray) -> np.ndarray:
+    """Each sample's mean squared Pearson residual: about 1 where the model holds."""
+    expected = point.expected()
+    return np.minimum(expected.score(counts) ** 2 / expected.information, _GREATEST_SQUARE).mean(1)
+
+
+def outlier_threshold(scores: np.ndarray) -> float:
+    logs = np.log(np.maximum(scores, 1e-12))
+    unusual = np.median(logs) + _OUTLIER_DEVIATIONS * median_abs_deviation(logs, scale="normal")
+    return float(max(np.exp(unusual), _OUTLIER_RATIO * max(np.median(scores), 1)))
+
+
+def fit_table(samples: Any, sources: Any, scores: np.ndarray, threshold: float) -> pd.DataFrame:
+    columns = {"sample": list(samples), "source": list(sources), "score": scores}
+    return pd.DataFrame(columns | {"outlier": scores > threshold})
+
+
+def point_at(design: Design, draw: xr.Dataset) -> Point:
+    """One draw of the posterior, in the pilot's form."""
+    pilot, mixed = design.pilot, design.is_mixture
+    abundance, latents = pilot.abundance.copy(), pilot.latents.copy()
+    abundance[mixed] = np.log(draw["abundance"])
+    abundance[~mixed, design.pure_source[~mixed]] = np.log(draw["reference_abundance"])
+    if "latents" in draw:
+        latents[:, *pilot.active] = draw["latents"]
+    profile = np.where(np.isfinite(pilot.profile), draw["log_profile"].to_numpy(), -np.inf)
+    return replace(pilot, abundance=abundance, latents=latents, profile=profile)
+
+
+def some_draws(posterior: xr.Dataset, count: int) -> xr.Dataset:
+    """Evenly spaced draws of all chains, along one axis named "pick"."""
+    length = posterior.sizes["draw"]
+    chain, draw = np.divmod(spread(np.arange(posterior.sizes["chain"] * length), count), length)
+    return posterior.isel(chain=xr.Variable("pick", chain), draw=xr.Variable("pick", draw))
+
+
+def check_fit(design: Design, posterior: xr.Dataset, seed: int) -> tuple[pd.DataFrame, xr.Dataset]:
+    """The fit table, and summaries of observed and replicated counts of the mixtures."""
+    rng, draws = np.random.default_rng(seed), some_draws(posterior, _REPLICATES)
+    rows = spread(np.flatnonzero(design.is_mixture), _CHECKED_SAMPLES)
+    edges = np.linspace(0, np.log10(design.counts[rows].max() + 1) * 1.05, _BINS + 1)
+    depth = design.totals[rows, None] / np.median(design.totals[rows])
+
+    def statistics(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return np.histogram(np.log10(counts + 1), edges)[0], np.log2(counts / depth + 1).std(axis=0)
+
+    scores, replicated = [], []
+    for pick in range(draws.sizes["pick"]):
+        point = point_at(design, draws.isel(pick=pick))
+        if pick % 5 == 0:
+            scores.append(fit_scores(point, design.counts))
+        expected = point.of_samples(rows).expected()
+        rate = expected.mean * rng.gamma(1 / expected.dispersion, expected.dispersion)
+        replicated.append(statistics(rng.poisson(rate)))
+
+    arrays: dict[str, Any] = {}
+    observed = statistics(design.counts[rows])
+    for n, (name, axis) in enumerate([("histogram", "log10_count"), ("gene_sd", "gene")]):
+        band = np.quantile([r[n] for r in replicated], [INTERVAL[0], 0.5, INTERVAL[1]], axis=0)
+        arrays |= {name: (axis, observed[n]), f"replicated_{name}": (("quantile", axis), band)}
+    coords = {
+        "log10_count": (edges[1:] + edges[:-1]) / 2,
+        "gene": list(design.genes),
+        "quantile": [INTERVAL[0], 0.5, INTERVAL[1]],
+    }
+    score = np.mean(scores, axis=0)
+    sources = np.append(design.sources, "")[design.pure_source]
+    return fit_table(design.samples, sources, score, outlier_threshold(score)), xr.Dataset(
+        arrays, coords
+    )
