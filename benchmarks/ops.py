@@ -56,10 +56,9 @@ def built_into_torch(name: str, **options: Any) -> dict[str, Function]:
 def rbf(shape: tuple[int, ...], nodes: int, even: bool) -> Work:
     mu = np.linspace(-3, 3, nodes) if even else rng.uniform(-3, 3, nodes)
     inputs = [rng.normal(size=shape), rng.normal(size=(shape[1], nodes)), mu, 6 / (nodes - 1)]
-    versions = {"bayesops": bo.ops.gaussian_rbf} | everywhere(peers.rbf)
-    for variant in (peers.rbf_by_product, peers.rbf_by_node):
-        named = everywhere(variant, f": {variant.__name__}")
-        versions |= {name: f for name, f in named.items() if "PyTensor" not in name}
+    versions = {"bayesops": bo.ops.gaussian_rbf} | everywhere(peers.rbf_by_node)
+    versions |= {"PyTensor": partial(peers.rbf, pt), "JAX: at once": partial(peers.rbf, jax.numpy)}
+    versions["JAX: product"] = partial(peers.rbf_by_product, jax.numpy)
     name = f"gaussian_rbf {shape}, {nodes} {'even' if even else 'uneven'} nodes"
     return Work(name, inputs, versions, {("PyTensor",): 12 if even else 5, ("JAX", "PyTorch"): 4})
 

@@ -117,10 +117,10 @@ def test_nuts_recovers_a_mixture_with_lkj_factors():
             pm.LKJCholeskyCov(f"packed{m}", n=2, eta=1, sd_dist=scale, compute_corr=False)
             for m in range(2)
         ]
-        factors = [pm.expand_packed_triangular(2, values) for values in packed]
+        factors = [pm.math.expand_packed_triangular(2, values) for values in packed]
         bo.GaussianMixture("x", weights, means, factors, observed=data, dims=("point", "axis"))
         trace = pm.sample(200, tune=200, chains=1, random_seed=0, progressbar=False)
-        with pytensor.config.change_flags(mode="FAST_COMPILE"):
+        with pytensor.config.change_flags(mode=PYTHON):
             few = trace.isel(draw=slice(3))
             pointwise = pm.compute_log_likelihood(few, progressbar=False).log_likelihood["x"]
             predicted = pm.sample_posterior_predictive(few, random_seed=0, progressbar=False)

@@ -30,7 +30,7 @@ def warp(library, p):
 # Each maps the library (ops or references) and two parameters to the mean of the data.
 BLOCKS = {
     "gaussian_rbf": lambda library, p: library.gaussian_rbf(
-        X.reshape(1, 1, -1), p[0] * np.cos(RAMP[None, :7]), RAMP[:7] - 3, p[1]
+        X.reshape(1, 1, -1), p[0] * RAMP[None, :7] * (RAMP[:7] % 2), RAMP[:7] - 3, p[1]
     ),
     "local_response_norm": lambda library, p: library.local_response_norm(
         3 * X, 3, p[0] ** 2, p[1]

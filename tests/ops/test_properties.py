@@ -84,15 +84,15 @@ def test_the_identity_warp_and_the_adjoint_of_any_warp(image, mode, padding, ali
     assert_gradient_is_adjoint([ops.grid_sample(x, warp, mode, padding, aligned)], x, rng)
 
 
-@given(st.integers(1, 200), st.floats(-1.5, 2.5), st.floats(0, 1.5), rngs)
-def test_even_centres_at_any_width_match_the_direct_sum(nodes, log_width, reach, rng):
+@given(st.integers(1, 40), st.booleans(), st.floats(-1.5, 2.5), st.floats(0, 1.5), rngs)
+def test_bumps_of_any_width_match_the_direct_sum(nodes, even, log_width, reach, rng):
     """Element by element, which positive weights make fair, and far into the tails."""
-    mu = np.linspace(3, 5, nodes)
+    mu = np.linspace(3, 5, nodes) if even else rng.uniform(3, 5, nodes)
     sigma = 10**log_width * 2 / nodes
-    x = 4 + reach * (1 + 20 * sigma) * rng.uniform(-1, 1, (1, 1, 70))
+    x = 4 + reach * (1 + 20 * sigma) * rng.uniform(-1, 1, (1, 1, 20_000))
     weights = rng.uniform(0.1, 1, (1, nodes))
     (got,) = evaluate(ops.gaussian_rbf(x, weights, mu, sigma))
-    assert_allclose(got, references.gaussian_rbf(x, weights, mu, sigma), rtol=1e-9, atol=1e-300)
+    assert_allclose(got, references.gaussian_rbf(x, weights, mu, sigma), rtol=1e-11, atol=1e-300)
 
 
 @given(st.integers(1, 9), st.integers(1, 20), st.integers(1, 40), rngs)

@@ -1,6 +1,11 @@
-"""Values and gradients against PyTorch's, from the reference vectors."""
+"""Values and gradients against PyTorch's, from the reference vectors.
+
+Every case runs the Numba kernels, from the Python linker. Compiling a graph for each takes
+minutes; set BAYESOPS_TEST_MODE=NUMBA to do that.
+"""
 
 import json
+import os
 from collections import defaultdict
 
 import numpy as np
@@ -84,9 +89,10 @@ class Runner:
             if isinstance(options.get(name), list):
                 inputs[name] = np.array(options.pop(name))
         seeds = [case["cot" + part].astype(self.dtype) for part in parts]
-        results = self.compile(options, inputs, seeds)(*inputs.values(), *seeds)
+        function = self.compile(options, inputs, seeds)
+        assert {out.dtype for out in function.maker.fgraph.outputs} == {self.dtype}
+        results = function(*inputs.values(), *seeds)
         for name, got in zip(names, results, strict=True):
-            assert got.dtype == self.dtype
             if not (on_knots and name == "grad_grid"):
                 want, message = case[name], f"{label} {name}"
                 if np.abs(want).max() < 1e-12 and self.op != "gaussian_rbf":
@@ -96,16 +102,9 @@ class Runner:
 
 
 @pytest.mark.parametrize("op", FILES)
-def test_every_case_under_numba(shared, op):
-    runner = Runner(op, "NUMBA", "float64")
+def test_every_case(shared, op):
+    runner = Runner(op, os.environ.get("BAYESOPS_TEST_MODE", PYTHON), "float64")
     for label, case in read_cases(shared, op).items():
-        runner.check(label, case, 1e-10)
-
-
-@pytest.mark.parametrize("op", FILES)
-def test_a_spread_under_the_python_linker(shared, op):
-    runner = Runner(op, PYTHON, "float64")
-    for label, case in list(read_cases(shared, op).items())[1::7]:
         runner.check(label, case, 1e-10)
 
 

@@ -105,9 +105,9 @@ def _gradient_by_spectra(
 def _signed_columns(x: ndarray, signs: ndarray, start: int, out: ndarray) -> None:
     """Fill `out` with columns of x from `start` on, each times its sign."""
     for p in range(len(x)):
-        source, source_signs = x[p, start:], signs[start:]
         for i in range(out.shape[1]):
-            out[p, i] = source[i] * source_signs[i]
+            column = np.uintp(start + i)
+            out[p, i] = x[p, column] * signs[column]
 
 
 @subroutine
@@ -122,8 +122,8 @@ def _value_by_products(x1: ndarray, x2: ndarray, one: Sketch, two: Sketch, out: 
     (h1, s1), h2 = (one[0], one[1].astype(x1.dtype)), two[0].astype(np.uintp)
     s2 = two[1].astype(x1.dtype)
     lefts, pairs = np.empty(pixels * band, x1.dtype), np.empty(band * d2, x1.dtype)
+    unwrapped = np.zeros(2 * size)
     for b in range(len(out)):
-        unwrapped = np.zeros(2 * size)
         for start in range(0, d1, band):
             count = min(band, d1 - start)
             left, products = _head(lefts, pixels, count), _head(pairs, count, d2)
@@ -135,6 +135,7 @@ def _value_by_products(x1: ndarray, x2: ndarray, one: Sketch, two: Sketch, out: 
                     unwrapped[shift + h2[j]] += products[i, j] * s2[j]
         for k in range(size):
             out[b, k] = unwrapped[k] + unwrapped[size + k]
+            unwrapped[k] = unwrapped[size + k] = 0.0
 
 
 @subroutine
@@ -160,9 +161,9 @@ def _gradient_by_products(
                     seeds[i, j] = unwrapped[shift + h2[j]] * s2[j]
             np.dot(other[b], seeds.T, left)
             for p in range(pixels):
-                target, signs = out[b, p, start:], s1[start:]
                 for i in range(count):
-                    target[i] = left[p, i] * signs[i]
+                    column = np.uintp(start + i)
+                    out[b, p, column] = left[p, i] * s1[column]
 
 
 @kernel

@@ -81,6 +81,8 @@ def _expand(centre: float, mu: ndarray, sigma: float, series: ndarray) -> None:
 def _tabulate(weights: ndarray, mu: ndarray, sigma: float, centres: ndarray, order: int) -> ndarray:
     """The polynomials (channel, cell, power) of the sum (order 0), or of its slope (1)."""
     table = np.empty((len(weights), len(centres), TERMS))
+    if table.size == 0:
+        return table
     series = np.empty((TERMS + 1, mu.size + -mu.size % WIDE))
     by_node = np.empty((mu.size, TERMS))
     for cell in range(len(centres)):
@@ -130,7 +132,8 @@ def value(x: ndarray, weights: ndarray, mu: ndarray, width: ndarray) -> tuple[nd
     edge, centres = _cell_centres(mu, sigma, len(weights), size)
     table = _tabulate(weights, mu, sigma, centres, np.int64(0))
     out, scale, exponents = np.empty(x.shape, x.dtype), 1 / sigma, load(EXPONENTS, 0, 4)
-    tile, places = np.empty((3, TILE)), np.empty((3, TILE), np.uint32)
+    room = min(TILE, size + -size % WIDE)
+    tile, places = np.empty((3, room)), np.empty((3, room), np.uint32)
     for c in range(x.shape[1]):
         for start in range(0, size, TILE):
             count = min(TILE, size - start)
@@ -204,7 +207,8 @@ def gradient(
     d_x = np.empty(x.shape if want_x else (0, 0, 0), x.dtype)
     d_weights, d_mu, d_sigma = np.zeros((channels, padded)), np.zeros(padded), 0.0
     scale, exponents = 1 / sigma, load(EXPONENTS, 0, 4)
-    tile, places = np.empty((5, TILE)), np.empty((3, TILE), np.uint32)
+    room = min(TILE, size + -size % WIDE)
+    tile, places = np.empty((5, room)), np.empty((3, room), np.uint32)
     for c in range(channels):
         for start in range(0, size, TILE):
             count = min(TILE, size - start)
@@ -239,7 +243,7 @@ def gradient(
                 for i in range(far):
                     tile[0, places[2, i]] = tile[1, i] * scale
                 write_tile(d_x, c, start, count, tile, 0)
-    if want_moments:
+    if moments.size:
         d_sigma += _add_cells(moments, centres, weights, mu, sigma, d_weights, d_mu)
 
     out_weights = np.empty(weights.shape if want_weights else (0, 0), x.dtype)

@@ -27,7 +27,7 @@ def gaussian_rbf(
     x : (N, C, ...)
     weights : (C, nodes)
     mu : (nodes,)
-        The centres, in any order. Evenly spaced ones are faster.
+        The centres, evenly spaced or not, in any order.
     sigma : scalar
         The width of every bump.
     device : "cpu", "cuda[:n]" or "opencl[:n]", optional
