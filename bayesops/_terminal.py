@@ -3,7 +3,7 @@
 from typing import Any
 
 from rich.console import Console
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
 _ROWS = 12
@@ -17,7 +17,11 @@ def _plain(label: object, style: str = "") -> Text:
 def _table(proportions: Any, truth: Any) -> Table:
     sources = proportions["source"].unique()
     table = Table(
-        "sample", *map(_plain, sources), box=None, title="Mean (90% interval)", title_justify="left"
+        "sample",
+        *(Column(_plain(name)) for name in sources),
+        box=None,
+        title="Mean (90% interval)",
+        title_justify="left",
     )
     groups = proportions.head(_ROWS * len(sources)).groupby("sample", sort=False)
     for sample, rows in groups:

@@ -112,7 +112,11 @@ def compile_times() -> list[list[object]]:
     with tempfile.TemporaryDirectory() as cache:
         environment = {"NUMBA_CACHE_DIR": cache, "PYTENSOR_FLAGS": f"base_compiledir={cache}"}
         return [
-            [f"Compile time, {state} (s)", _in_new_process("_print_compile_time", **environment), ""]
+            [
+                f"Compile time, {state} (s)",
+                _in_new_process("_print_compile_time", **environment),
+                "",
+            ]
             for state in ("cold", "second process")
         ]
 

@@ -217,7 +217,8 @@ def apply(
                 yield reference, list(chunk.columns[has_reads]), values[has_reads]
             chunk = next(chunks, None)
 
-    tables, scores = [], []
+    tables: list[pd.DataFrame] = []
+    scores: list[float] = []
     with (
         cluster.connect(client) as connection,
         Reporter(progressbar).task("Scoring samples", total) as advance,

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,6 @@ from bayesops.deconvolution.progress import Reporter
 from bayesops.deconvolution.whitening import whitened_model
 
 _STATS = ("diverging", "energy", "logp", "depth", "n_steps", "step_size", "maxdepth_reached")
-_TARGET_ACCEPT = 0.85
 _ADVI_STEPS = 1500
 _LARGE = ("log_profile", "latents", "scatter_noise")  # stored as float32
 
@@ -44,7 +43,14 @@ def _run_chains(
 ) -> list[Chain]:
     """Each chain has a sampler of its own, so its draws do not depend on where it runs."""
     compiled = nutpie.compile_pymc_model(model)
-    finished, running, traces = [0] * len(seeds), {}, {}
+    # The variables are centred and scaled, so PyMC's starting points need not be compiled.
+    compiled = replace(
+        compiled,
+        initial_point_func=lambda seed: np.random.default_rng(seed).uniform(-1, 1, compiled.n_dim),
+    )
+    finished = [0] * len(seeds)
+    running: dict[int, Any] = {}
+    traces: dict[int, xr.DataTree] = {}
 
     def launch(chain: int) -> Any:
         def record(progress: Any) -> None:
@@ -57,7 +63,6 @@ def _run_chains(
             chains=1,
             cores=1,
             seed=seeds[chain],
-            target_accept=_TARGET_ACCEPT,
             save_warmup=False,
             progress_bar=False,
             progress_callback=record,
@@ -114,14 +119,17 @@ def _advi(model: pm.Model, seed: int, draws: int, advance: Callable[[int], None]
     ]
 
 
-def _posterior(
+def model_draws(
     model: pm.Model, whitened: pm.Model, replacements: dict[Any, Any], chains: list[Chain]
 ) -> xr.Dataset:
     """The draws of `model`'s own variables."""
     variables = [*model.free_RVs, *model.deterministics]
     outputs = graph_replace(model.replace_rvs_by_values(variables), replacements, strict=False)
     outputs = whitened.replace_rvs_by_values(outputs)
-    function = pytensor.function(whitened.value_vars, outputs, on_unused_input="ignore")
+    # Compiling this would take longer than interpreting it.
+    function = pytensor.function(
+        whitened.value_vars, outputs, on_unused_input="ignore", mode="FAST_COMPILE"
+    )
     shape, arrays = (len(chains), len(chains[0].draws["white"])), {}
     with threadpool_limits(1):
         for chain, draw in np.ndindex(shape):
@@ -169,7 +177,7 @@ def draw(
             for chain in cluster.ordered_map(client, _run_chains, jobs):
                 results += chain
                 advance(len(results))
-    groups = {"posterior": _posterior(model, whitened, replacements, results)}
+    groups = {"posterior": model_draws(model, whitened, replacements, results)}
     if results[0].stats:
         stats = {n: (("chain", "draw"), np.stack([c.stats[n] for c in results])) for n in _STATS}
         coords = {axis: groups["posterior"][axis] for axis in ("chain", "draw")}

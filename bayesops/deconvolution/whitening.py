@@ -1,4 +1,4 @@
-"""A linear change of variables under which the posterior is nearly a standard normal.
+"""A change of variables under which the posterior is nearly a standard normal.
 
 A sample's parameters are correlated with each other, and so are a gene's. Beyond that, a few
 directions move all samples against all genes, as when every tumour gets purer while the tumour
@@ -12,12 +12,16 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 from pytensor.graph.replace import graph_replace
+from scipy.special import softmax
 
+from bayesops.deconvolution.cohort import Evidence
 from bayesops.deconvolution.design import Design
 from bayesops.deconvolution.point import sample_features, update_genes, update_samples
 
 _SLOW_ABOVE = 0.6  # correlation between the samples' and the genes' parameters
 _SPARE_DIRECTIONS, _SWEEPS = 6, 8
+_LINEAR_ABOVE = 0.03  # relative sd of an abundance
+_KNEE = 0.2  # the wall's width, in sds
 
 
 @dataclass(frozen=True)
@@ -63,6 +67,30 @@ def whiten(design: Design) -> Whitening:
     return Whitening(sample_roots, gene_roots, used, slow, stretch)
 
 
+def _straighten(moves: Any, shares: np.ndarray) -> Any:
+    """Shift each row of moves in logs, so that the log of the parts' sum is linear in them.
+
+    The data fix a sum far better than its parts, which makes a curved ridge in their logs. The
+    shift depends on differences within the row only, so its Jacobian is 1.
+    """
+    linear = (moves * shares).sum(axis=1, keepdims=True)
+    curve = pt.log((pt.exp(moves - linear) * shares).sum(axis=1, keepdims=True))
+    return moves - curve * (shares > 0)
+
+
+def _nearly_linear(moves: Any, spread: np.ndarray, present: np.ndarray) -> tuple[Any, Any]:
+    """Changes in log abundance, and the log Jacobian.
+
+    Sources trade reads linearly, so an abundance that is uncertain moves linearly too, down to
+    a rounded wall at zero.
+    """
+    uncertain, knee = present & (spread > _LINEAR_ABOVE), _KNEE * spread
+    height = pt.maximum((1 + moves) / knee, -500)
+    log_softplus = pt.log(pt.softplus(height))
+    log_jacobian = ((-pt.softplus(-height) - log_softplus) * uncertain).sum()
+    return pt.where(uncertain, np.log(knee) + log_softplus, moves), log_jacobian
+
+
 def whitened_model(model: pm.Model, design: Design) -> tuple[pm.Model, dict[Any, Any]]:
     """The same posterior in new variables, and `model`'s value variables in terms of them."""
     whitening, pilot, mixed = whiten(design), design.pilot, design.is_mixture
@@ -78,7 +106,15 @@ def whitened_model(model: pm.Model, design: Design) -> tuple[pm.Model, dict[Any,
         of_genes = x[len(whitening.used) :].reshape((len(design.genes), 1, sources))
         of_genes = (pm.Data("gene_roots", whitening.gene_roots) * of_genes).sum(axis=2)
 
-        log_abundance = np.nan_to_num(pilot.abundance, neginf=0) + of_samples[:, :sources]
+        if (free := ~design.defined_by(Evidence.PURE)).sum() > 1:
+            reads = pilot.parts().sum(axis=1).T * free
+            of_genes = _straighten(of_genes, reads / reads.sum(axis=1, keepdims=True))
+
+        spread = np.linalg.norm(whitening.sample_roots[:, :sources], axis=2)
+        log_change, log_jacobian = _nearly_linear(
+            of_samples[:, :sources], spread, np.isfinite(pilot.abundance)
+        )
+        log_abundance = np.nan_to_num(pilot.abundance, neginf=0) + log_change
         values = {
             "log_profile": np.nan_to_num(pilot.profile, neginf=0) + of_genes.T,
             "abundance": log_abundance[: mixed.sum(), :],
@@ -95,5 +131,5 @@ def whitened_model(model: pm.Model, design: Design) -> tuple[pm.Model, dict[Any,
                 origin = start[value.name]
                 values[variable.name] = origin + pm.Flat(f"other_{len(values)}", shape=origin.shape)
             replacements[value] = value.type.filter_variable(values[variable.name])
-        pm.Potential("logp", graph_replace(model.logp(), replacements, strict=False))
+        pm.Potential("logp", graph_replace(model.logp(), replacements, strict=False) + log_jacobian)
     return whitened, replacements

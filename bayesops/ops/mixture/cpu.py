@@ -218,7 +218,7 @@ def _zeros(wanted: int, shape: tuple[int, int, int], copies: int) -> np.ndarray:
     return np.zeros((copies * shape[0], shape[1], shape[2]) if wanted else (0, 0, 0))
 
 
-@subroutine
+@subroutine(inline="always")  # or LLVM would optimise the whole kernel once more
 def _evaluate(problem: Problem, given_slab: int) -> Results:
     (samples, genes), rank, wanted = problem.counts.shape, problem.basis.shape[1], problem.wanted
     slab = given_slab or _samples_per_slab(samples, rank)

@@ -56,7 +56,7 @@ def fingerprint_of(values: np.ndarray) -> Any:
 
 
 @stage
-def _bucket(fingerprint: Any) -> int:
+def _bucket(fingerprint: Any) -> Any:
     return 2 * (np.int64(fingerprint) & (_SLOTS - _WAYS))
 
 

@@ -1,0 +1,209 @@
+"""Accuracy and calibration of `deconvolve`, at its defaults. Name checks to run only those."""
+
+import logging
+import resource
+import sys
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from benchmarks.harness import print_table  # isort: skip
+
+import numpy as np
+import pandas as pd
+
+import bayesops as bo
+from bayesops.deconvolution.simulate import simulate_cohort
+from benchmarks.cohorts import classical, real_cohort
+
+Rows = Iterator[tuple[str, object, str]]
+
+
+def fit(counts: pd.DataFrame, sheet: pd.DataFrame, **options: Any) -> Any:
+    return bo.deconvolve(counts, sheet, random_seed=1, progressbar=False, **options)
+
+
+def column(result: Any, name: str, truth: pd.DataFrame) -> np.ndarray:
+    table = result.proportions.pivot(index="sample", columns="source", values=name)
+    return table.loc[truth.index, truth.columns].to_numpy()
+
+
+def rmse(estimate: Any, truth: Any) -> float:
+    return float(np.sqrt(np.mean((np.asarray(estimate) - np.asarray(truth)) ** 2)))
+
+
+def covered(result: Any, truth: pd.DataFrame) -> np.ndarray:
+    lower, upper = (column(result, end, truth) for end in ("lower", "upper"))
+    return ((lower <= truth) & (truth <= upper)).to_numpy().ravel()
+
+
+def convergence(name: str, result: Any, target: str = "1.01, 400, 0") -> tuple[str, str, str]:
+    table, diverging = result.proportions, result.idata["sample_stats"]["diverging"]
+    figures = f"{table['r_hat'].max():.3f}, {table['ess_bulk'].min():.0f}, {int(diverging.sum())}"
+    return f"{name}: largest R-hat, smallest ESS, divergences", figures, target
+
+
+def with_known(sheet: pd.DataFrame, known: pd.DataFrame) -> pd.DataFrame:
+    return sheet.join(known.add_prefix("known_"), on="sample")
+
+
+def rnamix() -> Rows:
+    counts, sheet, truth = real_cohort("rnamix")
+    result = fit(counts, sheet)
+    yield "rnamix: RMSE", rmse(column(result, "mean", truth), truth), "0.066"
+    for name, estimate in classical(counts, sheet, truth).items():
+        yield f"rnamix: RMSE of {name}", rmse(estimate, truth), ""
+    yield "rnamix: coverage of the design, without anchors", covered(result, truth).mean(), ""
+    yield convergence("rnamix", result)
+
+    held_out = truth[::4]
+    earlier = fit(counts, sheet[~sheet["sample"].isin(held_out.index)])
+    scores = bo.apply(earlier, counts[held_out.index], random_seed=1, progressbar=False)
+    difference = rmse(column(scores, "mean", held_out), column(result, "mean", held_out))
+    yield "rnamix: RMSE between `apply` on a held-out quarter and the joint fit", difference, "0.01"
+
+
+def rnamix_known() -> Rows:
+    counts, sheet, truth = real_cohort("rnamix")
+    known = truth.sample(30, random_state=0)
+    result, others = fit(counts, with_known(sheet, known)), truth.drop(known.index)
+    yield "rnamix, 30 known: coverage of the others", covered(result, others).mean(), "0.8"
+    yield "rnamix, 30 known: RMSE", rmse(column(result, "mean", others), others), ""
+    yield convergence("rnamix, 30 known", result, "")
+
+
+def seqc() -> Rows:
+    counts, sheet, truth = real_cohort("seqc")
+    reads = np.where(truth["UHRR"] > 0.5, 0.793, 0.295)
+    for genes in (500, 2000, 5000):
+        result = fit(counts, sheet, n_genes=genes)
+        error = np.abs(column(result, "mean", truth)[:, 0] - reads).max()
+        yield f"seqc, {genes} genes: furthest from the read fractions", error, "0.01"
+        yield convergence(f"seqc, {genes} genes", result)
+    for name, estimate in classical(counts, sheet, truth).items():
+        yield f"seqc: the same for {name}", np.abs(estimate[:, 0] - reads).max(), ""
+
+
+def seqc_known() -> Rows:
+    counts, sheet, truth = real_cohort("seqc")
+    sheet, others = with_known(sheet, truth.loc[["C_1", "D_1"]]), truth.drop(["C_1", "D_1"])
+    for name, result, target in [
+        ("seqc, 2 known", fit(counts, sheet), "0.005"),
+        (
+            "seqc, 2 known, no pure UHRR",
+            fit(counts, sheet[sheet["source"] != "UHRR"], unknown="UHRR"),
+            "0.02",
+        ),
+    ]:
+        yield f"{name}: RMSE", rmse(column(result, "mean", others), others), target
+        yield convergence(name, result, "")
+
+
+def _lusc(name: str, markers: str | None, target: str) -> Rows:
+    counts, sheet, truth = real_cohort("lusc")
+    start = time.perf_counter()
+    result = fit(counts, sheet, unknown="tumor", markers=markers)
+    minutes = (time.perf_counter() - start) / 60
+    result.proportions = result.proportions.query("source == 'tumor'")
+    purity = result.proportions.set_index("sample")["mean"]
+    yield f"{name}: r with ABSOLUTE", purity.corr(truth["absolute"]), target
+    # Modelling choices were compared on the even rows of the truth, so the odd rows are the test.
+    yield f"{name}: r in the held-out half", purity.corr(truth["absolute"][1::2]), ""
+    yield convergence(name, result, "1.02")
+    yield f"{name}: minutes", minutes, "10"
+    yield f"{name}: peak GB so far", resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6, "4"
+
+
+def lusc_markers() -> Rows:
+    yield from _lusc("lusc with markers", "human", "0.65")
+    truth = real_cohort("lusc")[2]
+    for tool in ("demixt", "estimate"):
+        for part, rows in (("all", truth), ("the held-out half", truth[1::2])):
+            yield (
+                f"lusc: r of the published `{tool}` in {part}",
+                rows[tool].corr(rows["absolute"]),
+                "",
+            )
+
+
+def lusc() -> Rows:
+    yield from _lusc("lusc without markers", None, "0.55")
+
+
+def lusc_normals() -> Rows:
+    counts, sheet, _ = real_cohort("lusc")
+    disguised = sheet["sample"][sheet["source"] == "normal"][::4]
+    sheet.loc[disguised.index, "source"] = None
+    table = fit(counts, sheet, unknown="tumor", markers="human").proportions
+    tumour = table[table["source"] == "tumor"].set_index("sample")["mean"]
+    yield (
+        "lusc: median tumour fraction of normals passed off as mixtures",
+        tumour[disguised].median(),
+        "0.1",
+    )
+
+
+def simulated() -> Rows:
+    hits = []
+    for seed in range(8):
+        cohort = simulate_cohort(
+            mixtures=24,
+            references=3 + seed % 3,
+            genes=5000,
+            depth=10.0 ** (5 + seed % 3),
+            own_noise=seed % 2 == 1,
+            seed=seed,
+        )
+        hits.append(covered(fit(cohort.counts, cohort.samples), cohort.truth))
+    yield "8 simulated cohorts: coverage", np.concatenate(hits).mean(), "0.85 to 0.95"
+
+
+def simulated_tumours() -> Rows:
+    hits, errors, anchors = [], [], 5
+    for seed in range(8):
+        cohort = simulate_cohort(
+            sources=("tumor", "normal"),
+            mixtures=40,
+            references=8,
+            unknown=True,
+            own_noise=True,
+            anchors=anchors,
+            seed=seed,
+        )
+        result = fit(cohort.counts, cohort.samples, unknown="tumor")
+        hits.append(covered(result, cohort.truth[anchors:]))
+        true, *estimates = (
+            np.log2(1e6 * counts / counts.sum(axis=0) + 1)
+            for counts in (
+                cohort.parts[0],
+                result.expression.sel(source="tumor").values,
+                cohort.parts.sum(axis=0),
+            )
+        )
+        errors.append([rmse(estimate, true) for estimate in estimates])
+    inferred, bulk = np.mean(errors, axis=0)
+    yield (
+        "8 simulated tumour cohorts, 5 known: coverage",
+        np.concatenate(hits).mean(),
+        "0.85 to 0.95",
+    )
+    yield "the same: RMSE of the tumour's log2 expression", inferred, f"under the bulk's {bulk:.3f}"
+
+
+CHECKS = (
+    rnamix,
+    rnamix_known,
+    seqc,
+    seqc_known,
+    lusc_markers,
+    lusc,
+    lusc_normals,
+    simulated,
+    simulated_tumours,
+)
+
+if __name__ == "__main__":
+    logging.getLogger("bayesops").setLevel(logging.ERROR)
+    for check in CHECKS:
+        if check.__name__ in sys.argv[1:] or len(sys.argv) == 1:
+            print_table(check.__name__, ["Check", "Result", "Target"], list(check()))

@@ -1,0 +1,137 @@
+"""`deconvolve` beside the same model in plain PyMC, and its growth with the cohort.
+
+Name a part (ess, scale) to run only that.
+"""
+
+import logging
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+from benchmarks.harness import print_table  # isort: skip
+
+import arviz as az
+import numpy as np
+import nutpie
+import pandas as pd
+import pymc as pm
+import pytensor.tensor as pt
+from scipy.special import softmax
+
+import bayesops as bo
+from bayesops.deconvolution.cohort import assemble
+from bayesops.deconvolution.design import make_design
+from bayesops.deconvolution.model import build_model
+from bayesops.deconvolution.sampling import Chain, model_draws
+from bayesops.deconvolution.whitening import whitened_model
+from benchmarks.cohorts import real_cohort
+
+_TUNE, _DRAWS = 300, 200
+_SIZES, _GENES = (300, 3000), 60_000
+
+
+def _plain_likelihood(
+    name: str, *, dispersion: Any, observed: Any, dims: Any, device: Any, **given: Any
+) -> None:
+    """With the data as constants, so that PyTensor can fold their log-gamma terms."""
+    mean = 0
+    for j, basis in enumerate(given["basis"]):
+        profile = pt.exp(given["offset"][j] + given["latents"][:, j] @ basis)
+        mean += (
+            profile * (given["exposure"] * given["weights"][:, j] / profile.sum(axis=1))[:, None]
+        )
+    pm.NegativeBinomial(
+        name, mu=mean, alpha=1 / dispersion.get_value(), observed=observed.get_value()
+    )
+
+
+def ess() -> None:
+    """One chain on one core. Tuning and whitening are timed, and compilation is not."""
+    counts, sheet, _ = real_cohort("rnamix")
+    design, rows = make_design(assemble(counts, sheet, None, None), 600, None), []
+    for name, likelihood, whiten in [
+        ("bayesops", None, True),
+        ("plain PyMC, given bayesops' whitening", _plain_likelihood, True),
+        ("plain PyMC", _plain_likelihood, False),
+    ]:
+        model, start = build_model(design, "cpu", likelihood), time.process_time()
+        sampled, replacements = whitened_model(model, design) if whiten else (model, {})
+        seconds, compiled = time.process_time() - start, nutpie.compile_pymc_model(sampled)
+        start = time.process_time()
+        trace = nutpie.sample(
+            compiled, draws=_DRAWS, tune=_TUNE, chains=1, seed=1, progress_bar=False
+        )
+        seconds += time.process_time() - start
+        posterior = trace["posterior"]
+        if whiten:
+            chain = Chain({rv.name: posterior[rv.name].values[0] for rv in sampled.free_RVs}, {})
+            posterior = model_draws(model, sampled, replacements, [chain])
+        smallest = float(az.ess(posterior["proportion"]).min())
+        steps = float(trace["sample_stats"]["n_steps"].mean())
+        rows.append([name, seconds, steps, smallest, smallest / seconds])
+    header = [
+        "Model",
+        "CPU seconds",
+        "Steps a draw",
+        "Smallest ESS",
+        "ESS/s",
+        "bayesops over it (target 5)",
+    ]
+    print_table("rnamix under nutpie", header, [[*row, rows[0][-1] / row[-1]] for row in rows])
+
+
+def _write_cohort(folder: Path, samples: int) -> None:
+    rng = np.random.default_rng(0)
+    profiles = softmax(rng.normal(0, 2.5, _GENES) + rng.normal(0, 0.6, (2, _GENES)), axis=1)
+    weights = np.vstack([np.repeat(np.eye(2), 10, axis=0), rng.dirichlet([2, 2], samples - 20)])
+    names = [f"s{n}" for n in range(samples)]
+    sources = ["a"] * 10 + ["b"] * 10 + [""] * (samples - 20)
+    pd.DataFrame({"sample": names, "source": sources}).to_csv(folder / "sheet.csv", index=False)
+    with open(folder / "counts.csv", "w") as table:
+        print("gene", *names, sep=",", file=table)
+        for g, profile in enumerate(profiles.T):
+            counts = rng.poisson(2e7 * (weights @ profile) * rng.gamma(20, 0.05, samples))
+            table.write(f"g{g},{','.join(map(str, counts.tolist()))}\n")
+
+
+def _step(name: str, folder: Path) -> None:
+    logging.getLogger("bayesops").setLevel(logging.ERROR)
+    options: dict[str, Any] = {"random_seed": 1, "progressbar": False}
+    counts, start = folder / "counts.csv", time.perf_counter()
+    if name == "read":
+        bo.read_counts(counts)
+    elif name == "fit":
+        bo.deconvolve(counts, folder / "sheet.csv", **options).save(folder / "fit")
+    else:
+        bo.apply(folder / "fit", counts, **options).save(folder / "scores")
+    peak = Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]
+    print(time.perf_counter() - start, int(peak) / 1e6)
+
+
+def scale() -> None:
+    """Each step runs at its defaults, in a new process, and includes reading and saving."""
+    steps, results = ("read", "fit", "apply"), {}
+    for samples in _SIZES:
+        with tempfile.TemporaryDirectory() as folder:
+            _write_cohort(Path(folder), samples)
+            for step in steps:
+                command = [sys.executable, "-m", __spec__.name, "--step", step, folder]
+                results[step, samples] = [*map(float, subprocess.check_output(command).split())]
+    header = [
+        "Step",
+        *(f"{unit}, {size} samples" for unit in ("Seconds", "Peak GB") for size in _SIZES),
+    ]
+    rows = [[step, *(results[step, size][n] for n in (0, 1) for size in _SIZES)] for step in steps]
+    print_table("60,000 genes (target: at most 10 times as much, and under 8 GB)", header, rows)
+
+
+if __name__ == "__main__":
+    if sys.argv[1:2] == ["--step"]:
+        _step(sys.argv[2], Path(sys.argv[3]))
+    else:
+        for part in (ess, scale):
+            if part.__name__ in sys.argv[1:] or len(sys.argv) == 1:
+                part()

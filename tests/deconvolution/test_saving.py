@@ -1,0 +1,113 @@
+"""Saved results open again, and no failure costs an earlier one."""
+
+import json
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import xarray as xr
+
+import bayesops as bo
+from bayesops.deconvolution import folders
+
+FORMAT_1 = Path(__file__).parent / "format_1"
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+@pytest.fixture
+def earlier(tmp_path):
+    return Path(shutil.copytree(FORMAT_1, tmp_path / "out"))
+
+
+def test_format_1_opens_whole_and_can_be_applied(tmp_path):
+    result = bo.load(FORMAT_1)
+    draws = result.idata["posterior"]["proportion"]
+    np.testing.assert_allclose(
+        draws.mean(("chain", "draw")).values.ravel(), result.proportions["mean"]
+    )
+    assert result.expression.shape == (2, 60, 8)
+    assert len(result.profiles) == 120
+    assert "known_" in result.unit
+
+    bulk = result.expression.sum("source").to_pandas().round()
+    scores = bo.apply(FORMAT_1, bulk, random_seed=0, progressbar=False)
+    np.testing.assert_allclose(scores.proportions["mean"], result.proportions["mean"], atol=0.05)
+
+    result.save(tmp_path / "new" / "copy")
+    again = bo.load(tmp_path / "new" / "copy")
+    assert again.run == result.run
+    xr.testing.assert_identical(again.idata, result.idata)
+    pd.testing.assert_frame_equal(again.proportions, result.proportions, check_exact=True)
+
+
+def test_newer_foreign_and_damaged_results_are_refused(earlier):
+    (earlier / "posterior.nc").write_bytes((earlier / "posterior.nc").read_bytes()[:999])
+    with pytest.raises(bo.InputError, match=r"posterior\.nc is missing or damaged"):
+        bo.load(earlier)
+    record = json.loads((earlier / "run.json").read_text())
+    (earlier / "run.json").write_text(json.dumps(record | {"format_version": 2}))
+    with pytest.raises(bo.InputError, match=r"format version 2.*Upgrade"):
+        bo.load(earlier)
+    with pytest.raises(bo.InputError, match="not a result of bayesops"):
+        bo.load(earlier.parent)
+
+
+@pytest.mark.parametrize("can_exchange", [True, False])
+def test_only_force_replaces_and_only_what_bayesops_wrote(earlier, can_exchange, monkeypatch):
+    if not can_exchange:
+        monkeypatch.setattr(folders, "_exchange", lambda *_: False)
+    result = bo.load(earlier)
+    result.run["seed"] = 99
+    with pytest.raises(bo.InputError, match="--force"):
+        result.save(earlier)
+    (earlier / "notes.txt").write_text("mine")
+    with pytest.raises(bo.InputError, match=r"notes\.txt"):
+        result.save(earlier, force=True)
+    (earlier / "notes.txt").unlink()
+    assert contents(earlier) == contents(FORMAT_1)
+
+    result.save(earlier, force=True)
+    assert bo.load(earlier).run["seed"] == 99
+    assert list(earlier.parent.iterdir()) == [earlier]
+
+
+FAILURES = {
+    "kill": ("os.kill(os.getpid(), signal.SIGKILL)", -signal.SIGKILL),
+    "ctrl-c": ("os.kill(os.getpid(), signal.SIGINT)", -signal.SIGINT),
+    # Past this limit the system refuses writes, as it does on a full disk.
+    "full disk": ("resource.setrlimit(resource.RLIMIT_FSIZE, (5000, 5000))", 1),
+}
+
+
+@pytest.mark.parametrize("failure", FAILURES)
+def test_a_failure_while_saving_leaves_the_earlier_result_whole(earlier, failure):
+    action, status = FAILURES[failure]
+    script = f"""
+import os, resource, signal, sys
+import bayesops as bo
+from bayesops import io
+
+signal.signal(signal.SIGINT, signal.default_int_handler)
+write = io.write_csv
+def write_then_fail(table, path):
+    write(table, path)
+    if path.name == "profiles.csv":
+        {action}
+io.write_csv = write_then_fail
+bo.load(sys.argv[1]).save(sys.argv[1], force=True)
+"""
+    finished = subprocess.run(
+        [sys.executable, "-c", script, earlier], capture_output=True, text=True
+    )
+    assert finished.returncode == status, finished.stderr
+    assert failure != "full disk" or "File too large" in finished.stderr
+    assert contents(earlier) == contents(FORMAT_1)
+    assert failure == "kill" or list(earlier.parent.iterdir()) == [earlier]

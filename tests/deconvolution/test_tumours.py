@@ -1,0 +1,160 @@
+"""A source without pure samples, with markers, estimates and anchors."""
+
+import matplotlib.pyplot as plt
+import numpy as np
+import pymc as pm
+import pytensor
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy.special import softmax
+
+import bayesops as bo
+from bayesops.deconvolution.cohort import assemble
+from bayesops.deconvolution.design import make_design
+from bayesops.deconvolution.expression import split_counts
+from bayesops.deconvolution.point import without_factors
+from bayesops.deconvolution.simulate import simulate_cohort
+from bayesops.deconvolution.whitening import whitened_model
+
+ANCHORS = 6
+COHORT = simulate_cohort(
+    sources=("tumor", "normal"),
+    mixtures=40,
+    references=8,
+    genes=600,
+    unknown=True,
+    own_noise=True,
+    anchors=ANCHORS,
+)
+
+
+@pytest.fixture(scope="module")
+def result():
+    sheet = COHORT.samples.assign(
+        estimate_tumor=COHORT.truth["tumor"].round(1).reset_index(drop=True)[20:]
+    )
+
+    def extend(model):
+        pm.Normal("mean_purity", model["proportion"][:, 0].mean(), 0.01)
+
+    return bo.deconvolve(
+        COHORT.counts,
+        sheet,
+        unknown="tumor",
+        n_genes=200,
+        draws=400,
+        chains=2,
+        random_seed=0,
+        extend=extend,
+        progressbar=False,
+    )
+
+
+def test_anchors_set_the_scale(result):
+    table, truth = (
+        result.proportions.query("source == 'tumor'")[ANCHORS:],
+        COHORT.truth["tumor"].values[ANCHORS:],
+    )
+    assert np.sqrt(np.mean((table["mean"] - truth) ** 2)) < 0.05
+    assert np.mean((table["lower"] < truth) & (truth < table["upper"])) > 0.75
+    assert "known_" in result.unit
+    assert f"{ANCHORS} mixture(s)" in result.scale
+
+
+def test_extended_variables_are_sampled(result):
+    assert result.idata["posterior"]["mean_purity"].mean() == pytest.approx(
+        COHORT.truth["tumor"].mean(), abs=0.04
+    )
+
+
+def test_tumour_expression_beats_the_bulk(result):
+    def log_profile(counts):
+        return np.log(counts / counts.sum(axis=0) + 1e-5)
+
+    truth, bulk = log_profile(COHORT.parts[0]), log_profile(COHORT.parts.sum(axis=0))
+    inferred = log_profile(result.expression.sel(source="tumor").values)
+    assert np.abs(inferred - truth).mean() < 0.6 * np.abs(bulk - truth).mean()
+
+    profile = result.profiles.query("source == 'tumor'")
+    true = 1e6 * (COHORT.parts[0] / COHORT.parts[0].sum(axis=0)).mean(axis=1)
+    assert np.mean((profile["lower"] < true) & (true < profile["upper"])) > 0.75
+    signature = result.signature_genes(5).query("source == 'tumor'")["gene"]
+    parts = COHORT.parts.sum(axis=2)[:, COHORT.counts.index.get_indexer(signature)]
+    assert len(signature) == 5
+    assert (parts[0] > 3 * parts[1]).all()
+
+
+@pytest.mark.parametrize(
+    "name", ["proportions", "agreement", "fit", "predictive", "diagnostics", "signatures"]
+)
+def test_plots_draw(result, name):
+    figure = getattr(result, f"plot_{name}")()
+    figure.canvas.draw()
+    assert all(panel.has_data() for panel in figure.axes)
+    plt.close(figure)
+
+
+def with_markers():
+    """Tumour, normal, and a third source whose only evidence is ten genes of its own."""
+    rng = np.random.default_rng(0)
+    logits = rng.normal(0, 1, 300) + rng.normal(0, 0.8, (3, 300))
+    logits[:2, :10] = -9
+    weights = np.vstack([rng.dirichlet([4, 2, 2], 40), np.tile([0, 1, 0], (8, 1))])
+    counts = rng.poisson(1e6 * weights @ softmax(logits, axis=1) * rng.gamma(30, 1 / 30, (48, 300)))
+    counts = COHORT.counts[:300].mul(0).add(counts.T)
+    arguments = {"unknown": "tumor", "markers": {"immune": list(counts.index[:10])}}
+    return counts, COHORT.samples[["sample", "source"]], arguments, weights[:40]
+
+
+def test_markers_define_a_source_and_advi_is_labelled(tmp_path):
+    counts, sheet, arguments, truth = with_markers()
+    result = bo.deconvolve(
+        counts, sheet, **arguments, method="advi", random_seed=0, progressbar=False
+    )
+    means = result.proportions.pivot(index="sample", columns="source", values="mean")
+    for j, source in enumerate(["tumor", "normal", "immune"]):
+        assert np.corrcoef(means.loc[sheet["sample"][:40], source], truth[:, j])[0, 1] > 0.95
+    assert (result.expression.sel(source="tumor")[:10] == 0).all()
+    assert not result.converged
+    result.save(tmp_path / "out")
+    assert "Approximate" in (tmp_path / "out" / "report.html").read_text("utf-8")
+    assert "Marker genes" in bo.load(tmp_path / "out").scale
+
+
+def test_whitening_keeps_the_posterior():
+    """The whitened density is the model's, times the Jacobian from finite differences."""
+    counts, sheet, arguments, _ = with_markers()
+    counts, sheet = counts[:20], sheet[36:43]
+    model = bo.deconvolution_model(counts, sheet, **arguments)
+    design = make_design(assemble(counts, sheet, **arguments), 600, None)
+    whitened, values = whitened_model(model, design)
+    outputs = whitened.replace_rvs_by_values(list(values.values()))
+    mode = {"mode": "FAST_COMPILE"}
+    to_model = pytensor.function(whitened.value_vars, outputs, **mode)
+    white, *others = whitened.initial_point().values()
+
+    gaps = []
+    for start in np.random.default_rng(0).normal(0, 0.7, (2, white.size)):
+        ends = [
+            [np.concatenate(to_model(start + step, *others)[:3], axis=None) for step in steps]
+            for steps in (1e-5 * np.eye(white.size), -1e-5 * np.eye(white.size))
+        ]
+        point = dict(zip((v.name for v in values), to_model(start, *others), strict=True))
+        expected = model.compile_logp(**mode)(point) + np.linalg.slogdet(np.subtract(*ends))[1]
+        actual = whitened.compile_logp(**mode)(whitened.initial_point() | {"white": start})
+        gaps.append(actual - expected)
+    assert gaps[0] == pytest.approx(gaps[1], abs=1e-4)
+
+
+@given(st.integers(0, 1000), st.floats(0, 1), st.sampled_from([0, 1, 1e9]))
+def test_any_count_is_split_without_loss(seed, independence, size):
+    rng = np.random.default_rng(seed)
+    point = without_factors(rng.normal(5, 5, (4, 3)), rng.normal(0, 5, (3, 6)))
+    point.profile[0, 0] = -np.inf
+    point.dispersion, point.independence = 10 ** rng.uniform(-5, 1.3, (3, 6)), independence
+    counts = size * rng.exponential(size=(4, 6))
+    parts = split_counts(point, counts)
+    assert (parts >= 0).all()
+    assert (parts[0, :, 0] == 0).all()
+    np.testing.assert_allclose(parts.sum(axis=0), counts)
