@@ -108,7 +108,7 @@ class CudaDevice(Device):
             ) from error
 
     def launcher(self, program: Any, name: str, scalar_types: Sequence[type | None]) -> Launcher:
-        codes = {None: "P", np.int64: "q", np.float64: "d"}
+        codes: dict[type | None, str] = {None: "P", np.int64: "q", np.float64: "d"}
         function = program.get_function(name).prepare([codes[kind] for kind in scalar_types])
 
         def launch(groups: int, arguments: Sequence[Any]) -> None:

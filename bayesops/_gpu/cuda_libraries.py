@@ -101,7 +101,8 @@ class CuFFT:
         """Transform each row, without normalising. It may overwrite the source."""
         name = _FFT_TYPES[kind][source.dtype == np.float64]
         key = (name, length, source.shape[0])
-        plan, work_bytes = self._plans[key] = self._plans.pop(key, None) or self._plan(*key)
+        found = self._plans.pop(key) if key in self._plans else self._plan(*key)
+        plan, work_bytes = self._plans[key] = found
         if work_bytes:
             self._bindings.set_work_area(plan, int(workspace(work_bytes).buffer))
         direction = {"forward": [_FORWARD], "inverse": [_INVERSE]}.get(kind, [])

@@ -64,7 +64,8 @@ KERNEL recast(GLOBAL const real* source, i64 length, i64 parts, GLOBAL real* out
         const i64 k = i % out_length;
         const i64 at = parts * (i / out_length * length + (k < length ? k : out_length - k));
         out[out_parts * i] = source[at];
-        if (out_parts == 2) out[2 * i + 1] = parts == 1 ? 0 : (k < length ? 1 : -1) * source[at + 1];
+        if (out_parts == 2)
+            out[2 * i + 1] = parts == 1 ? 0 : k < length ? source[at + 1] : -source[at + 1];
     }
 }
 
@@ -83,10 +84,10 @@ KERNEL transpose(GLOBAL real* re, GLOBAL real* im, GLOBAL real* rows, i64 to_row
         const int y = in_rows ? THREAD % height : THREAD / span, cell = x * (height + 1) + y;
         const i64 line = GROUP_INDEX / strips * height + y, b = GROUP_INDEX % strips * span + x;
         if (line < before * n && b < after) {
-            const i64 k = line % n;
+            const i64 k = line % n, place = ((line / n * after + b) * n + k) * parts;
             const bool edge = signal && (k == 0 || 2 * k == signal);
             for (int part = 0; part < parts; part++) {
-                GLOBAL real* value = in_rows ? rows + ((line / n * after + b) * n + k) * parts + part
+                GLOBAL real* value = in_rows ? rows + place + part
                                              : (part ? im : re) + line * after + b;
                 if (!writing) tile[part][cell] = *value;
                 else if (edge) *value = part ? 0 : (real)(tile[0][cell] * edge_scale);

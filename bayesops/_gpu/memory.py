@@ -126,13 +126,15 @@ class Memory:
         nbytes = layout.nbytes
         while self._allocated + nbytes > self._device.capacity and self._free_oldest():
             pass
-        while True:
-            try:
-                buffer = self._device.allocate(nbytes)
-                break
-            except MemoryError:
-                if not self._free_oldest():
-                    raise self._refusal(layout, "Other programs hold the rest. ") from None
+        try:
+            buffer = self._device.allocate(nbytes)
+        except MemoryError:
+            # All at once: PyCUDA runs the garbage collector on every failure.
+            if not self._idle and not self._residents:
+                raise self._refusal(layout, "Other programs hold the rest. ") from None
+            while self._free_oldest():
+                pass
+            return self._allocate(layout)
         self._allocated += nbytes
         self._totals["allocations"] += 1
         return buffer

@@ -14,14 +14,13 @@ from pytensor.link.numba.dispatch.basic import numba_njit
 
 from bayesops._cpu.jit import Kernel, kernel, link_by_name
 from bayesops._cpu.threads import compiled_num_threads
-from bayesops.ops._nutpie import raise_in_sampler
 from bayesops.ops._on_device import NodeCall
 from bayesops.ops._shapes import requirements
 
 
 def as_kernel_input(array: np.ndarray) -> np.ndarray:
     """A C-contiguous, read-only array: one kernel signature then serves every caller."""
-    view = np.require(array, requirements="CA").view()
+    view = np.require(array, requirements=["C", "A"]).view()
     view.flags.writeable = False
     return view
 
@@ -54,13 +53,10 @@ _calls_by_token: dict[int, Callable[..., tuple[np.ndarray, ...]]] = {}
 
 def _run_op(token: int, arrays: tuple[np.ndarray, ...]) -> tuple[np.ndarray, ...]:
     call = _calls_by_token[token]
-    try:
-        return call(*arrays)
-    except Exception as error:
-        # With no Python frame above, the caller is a sampler's own thread.
-        if isinstance(call, NodeCall) and sys._getframe().f_back is None:
-            raise_in_sampler(error, call)
-        raise
+    # With no Python frame above, the caller is a sampler's own thread.
+    if isinstance(call, NodeCall) and sys._getframe().f_back is None:
+        return call.from_sampler(*arrays)
+    return call(*arrays)
 
 
 @cache

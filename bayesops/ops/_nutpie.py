@@ -8,8 +8,6 @@ import traceback
 from typing import Any
 
 _log = logging.getLogger("bayesops")
-_lock = threading.Lock()
-_logged: set[str] = set()
 
 
 def _threads_in_nutpie() -> list[int]:
@@ -20,26 +18,42 @@ def _threads_in_nutpie() -> list[int]:
     ]
 
 
-def raise_in_sampler(error: Exception, call: Any) -> None:
-    """Raise `error` in the thread that waits for nutpie, as soon as nutpie lets it run.
+class Mailbox:
+    """Holds the first error from a sampler's threads until it has been raised in the user's."""
 
-    Until then `call.failure` is set, so the chains run out at once. If no thread is waiting,
-    as with `blocking=False`, the error is logged, and the next one tries again.
-    """
+    def __init__(self) -> None:
+        self.error: Exception | None = None
+        self._sent = False
+        self._lock = threading.Lock()
 
-    class Courier(Exception):
-        # Python takes only a class, and instantiates it in the thread that receives it.
-        def __new__(cls, *_: object) -> Any:
-            call.failure = None
-            return error
+    def collect(self) -> Exception | None:
+        error, self.error, self._sent = self.error, None, False
+        return error
 
-    with _lock:
-        if call.failure:
-            return
-        if waiting := _threads_in_nutpie():
-            call.failure = error
-            thread = ctypes.c_ulong(waiting[0])
-            ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, ctypes.py_object(Courier))
-        elif str(error) not in _logged:
-            _logged.add(str(error))
-            _log.error("The draws of this run are not valid: %s", error)
+    def post(self, error: Exception) -> None:
+        """Raise the held error in the thread that waits for nutpie, as soon as that resumes.
+
+        With `blocking=False` no thread may be waiting. The error is then logged, and each later
+        post tries again.
+        """
+        with self._lock:
+            if self._sent:
+                return
+            is_first, held = self.error is None, self.error or error
+            self.error = held
+            if waiting := _threads_in_nutpie():
+                self._send(held, waiting[0])
+            elif is_first:
+                _log.error("The draws of this run are not valid. %s", held)
+
+    def _send(self, error: Exception, thread: int) -> None:
+        class Courier(Exception):
+            # Python takes only a class, and instantiates it in the thread that receives it.
+            def __new__(cls, *_: object) -> Any:
+                self.collect()
+                return error
+
+        self._sent = True
+        ctypes.pythonapi.PyThreadState_SetAsyncExc(
+            ctypes.c_ulong(thread), ctypes.py_object(Courier)
+        )

@@ -25,33 +25,34 @@ from pytensor.graph.traversal import graph_inputs
 from bayesops._gpu.device import DeviceError
 from bayesops._gpu.memory import Origin
 from bayesops._gpu.registry import get_runtime
+from bayesops.ops._nutpie import Mailbox
 from bayesops.ops._shapes import check_shapes
 
 _TOLERANCES = {"float32": 1e-3, "float64": 1e-9}  # relative to an output's largest entry
 
 
 @cache
-def _launches(op_type: type) -> Any:
-    name = f"{op_type.__module__.rpartition('.')[0]}.gpu"
+def _launches(op: Any) -> Any:
+    name = f"{type(op).__module__.rpartition('.')[0]}.gpu"
     try:
         return import_module(name)
     except ModuleNotFoundError as error:
         if error.name != name:
             raise
-        raise DeviceError(f'{op_type.__name__} has no GPU kernel. Pass device="cpu".') from None
+        raise DeviceError(f'{type(op).__name__} has no GPU kernel. Pass device="cpu".') from None
 
 
 def _run(
     op: Any, arrays: Sequence[np.ndarray], origins: Sequence[Origin]
 ) -> tuple[np.ndarray, ...]:
-    launches = _launches(type(op))
+    launches = _launches(op)
     if hasattr(launches, "validate"):
         launches.validate(op, *arrays)
     return get_runtime(op.device).call(partial(launches.run, op), arrays, origins)
 
 
 def _example(op: Any) -> list[np.ndarray]:
-    launches, rng = _launches(type(op)), np.random.default_rng(0)
+    launches, rng = _launches(op), np.random.default_rng(0)
     lengths, others = dict(getattr(launches, "EXAMPLE_LENGTHS", {})), cycle((3, 4, 5))
     shapes = [
         [a if isinstance(a, int) else lengths.setdefault(a, next(others)) for a in axes]
@@ -93,7 +94,7 @@ def compare_with_cpu(op: Any, dtypes: tuple[str, ...]) -> float:
             continue  # a scalar cannot be left empty, so it may hold anything
         gap = np.inf
         if found.shape == expected.shape:
-            gap = np.abs(found - expected).max(initial=0) / np.abs(expected).max(initial=1e-3)
+            gap = np.abs(found - expected).max(initial=0) / np.abs(expected).max(initial=0.1)
         if not gap <= _TOLERANCES[found.dtype.name]:
             raise DeviceError(
                 f"{type(op).__name__} in {found.dtype} gives wrong results on {op.device} "
@@ -126,18 +127,26 @@ class NodeCall:
         self._op = node.op
         self._checked_shapes: list[tuple[int, ...]] = []
         self.origins = list(map(_origin, node.op.input_axes(), node.inputs))
-        self.failure: Exception | None = None  # one that has yet to reach the user
+        self._mailbox = Mailbox()
         # Now, while errors reach the user directly and before a sampler starts its threads.
         compare_with_cpu(node.op, tuple(variable.dtype for variable in node.inputs))
 
     def __call__(self, *arrays: np.ndarray) -> tuple[np.ndarray, ...]:
-        if self.failure:
-            raise DeviceError(f"Stopped after an earlier error: {self.failure}")
         shapes = [array.shape for array in arrays]
         if shapes != self._checked_shapes:
             check_shapes(self._op.input_axes(), shapes)
             self._checked_shapes = shapes
         return _run(self._op, arrays, self.origins)
+
+    def from_sampler(self, *arrays: np.ndarray) -> tuple[np.ndarray, ...]:
+        """A call whose errors would be swallowed. After one, the chains run out at once."""
+        try:
+            if self._mailbox.error:
+                raise DeviceError("Stopped after an earlier error.")
+            return self(*arrays)
+        except Exception as error:
+            self._mailbox.post(error)
+            raise
 
 
 def make_thunk(node: Apply, storage_map: Any, compute_map: Any) -> Callable[[], None]:

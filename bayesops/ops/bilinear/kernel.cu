@@ -42,8 +42,8 @@ KERNEL multiply_spectra(GLOBAL real* spectra, GLOBAL const real* other, i64 rows
     FOR_EACH(i, rows * bins) {
         const i64 bin = i % bins, at = i / bins / repeats * bins + bin;
         const double re = spectra[2 * i], im = conjugate ? -spectra[2 * i + 1] : spectra[2 * i + 1];
-        const bool is_real = bin == 0 || 2 * bin == size;
+        const double imaginary = re * other[2 * at + 1] + im * other[2 * at];
         spectra[2 * i] = (real)((re * other[2 * at] - im * other[2 * at + 1]) / size);
-        spectra[2 * i + 1] = is_real ? 0 : (real)((re * other[2 * at + 1] + im * other[2 * at]) / size);
+        spectra[2 * i + 1] = bin == 0 || 2 * bin == size ? 0 : (real)(imaginary / size);
     }
 }

@@ -122,7 +122,9 @@ KERNEL pull_back(GLOBAL const real* x, GLOBAL const real* grid, GLOBAL const rea
         Taps taps;
         find_taps(&taps, grid + i * DIMS, depth, height, width, padding, aligned);
         double slopes[3] = {0, 0, 0};
-        for (i64 c = 0, image = i / points * channels; c < channels; c++, image++) {
+        const double first_weight = corner_weight(&taps, 0, -1);
+        const i64 live = first_weight == first_weight ? channels : 0;  // no position, no gradient
+        for (i64 c = 0, image = i / points * channels; c < live; c++, image++) {
             const double seed = cotangent[image * points + i % points];
             const i64 origin = image * depth * height * width;
 #pragma unroll
@@ -148,7 +150,8 @@ KERNEL regular_grid(GLOBAL real* out, i64 depth, i64 height, i64 width, i64 alig
     FOR_EACH(i, depth * height * width * (DIMS + 1)) {
         const i64 point = i / (DIMS + 1), axis = i % (DIMS + 1);
         const i64 size = axis == 0 ? width : axis == 1 ? height : depth;
-        const i64 index = (axis == 0 ? point : axis == 1 ? point / width : point / width / height) % size;
-        out[i] = axis == DIMS ? 1 : (real)((double)(2 * index + 1 - size) / larger(size - aligned, 1));
+        const i64 index = point / (axis == 0 ? 1 : axis == 1 ? width : width * height) % size;
+        const double position = (double)(2 * index + 1 - size) / larger(size - aligned, 1);
+        out[i] = axis == DIMS ? 1 : (real)position;
     }
 }

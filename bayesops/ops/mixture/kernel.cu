@@ -25,9 +25,9 @@ FUNCTION double read_count(GLOBAL const void* counts, i64 kind, i64 at) {
 }
 
 // `products` holds latents @ basis, and is null without them.
-FUNCTION double logit(GLOBAL const real* offset, i64 offset_at, GLOBAL const real* products,
-                      i64 at) {
-    return (double)offset[offset_at] + (products ? (double)products[at] : 0.0);
+FUNCTION double logit(GLOBAL const real* offset, i64 offset_row, GLOBAL const real* products,
+                      i64 row, i64 g) {
+    return (double)offset[offset_row + g] + (products ? (double)products[row + g] : 0.0);
 }
 
 FUNCTION double log_share(GLOBAL const double* profile, double value) {
@@ -92,11 +92,11 @@ KERNEL softmax_tiles(GLOBAL const real* offset, i64 offset_sample, i64 offset_so
 
     double peak = -INF, total = 0;
     for (i64 g = start + THREAD; g < end; g += GROUP)
-        peak = fmax(peak, logit(offset, origin + g, products, row * genes + g));
+        peak = fmax(peak, logit(offset, origin, products, row * genes, g));
     peak = group_max(scratch, peak);
     const double level = peak == -INF ? 0 : peak;
     for (i64 g = start + THREAD; g < end; g += GROUP)
-        total += exp(logit(offset, origin + g, products, row * genes + g) - level);
+        total += exp(logit(offset, origin, products, row * genes, g) - level);
     total = group_sum(scratch, total);
     if (THREAD == 0) {
         tile_totals[2 * GROUP_INDEX] = peak;
@@ -141,7 +141,7 @@ KERNEL likelihood_tiles(GLOBAL const void* counts, i64 count_kind, GLOBAL const 
         double top = -INF, total = 0;
         for (i64 j = 0, row = s * sources; j < sources; j++, row++) {
             GLOBAL const double* profile = profiles + row * PROFILE_COLUMNS;
-            const double z = logit(offset, origin + j * offset_source + g, products, row * genes + g);
+            const double z = logit(offset, origin + j * offset_source, products, row * genes, g);
             const double term = profile[LOG_WEIGHT] + log_share(profile, z);
             if (term == -INF) continue;
             const double ratio = exp(-fabs(term - top));
@@ -189,7 +189,7 @@ KERNEL likelihood_tiles(GLOBAL const void* counts, i64 count_kind, GLOBAL const 
     for (i64 j = 0, row = s * sources; j < (pulls ? sources : 0); j++, row++) {
         double slope = 0;
         for (i64 g = start + THREAD; g < end; g += GROUP) {
-            const double z = logit(offset, origin + j * offset_source + g, products, row * genes + g);
+            const double z = logit(offset, origin + j * offset_source, products, row * genes, g);
             const double log_p = log_share(profiles + row * PROFILE_COLUMNS, z);
             slope += pulls[s * genes + g] * exp(log_p - levels[s * genes + g]);
         }
@@ -250,7 +250,7 @@ KERNEL pull_back(GLOBAL const real* offset, i64 offset_sample, i64 offset_source
         const i64 at = s * genes + g;
         const double level = levels[at], pull = pulls[at];
         for (i64 j = 0, row = s * sources; j < wanted_sources; j++, row++) {
-            const double z = logit(offset, origin + j * offset_source + g, products, row * genes + g);
+            const double z = logit(offset, origin + j * offset_source, products, row * genes, g);
             const double log_p = log_share(profiles + row * PROFILE_COLUMNS, z);
             const double gain = scale * weights[first * sources + row];
             const double slope = pull * exp(log_p - level) - slopes[j] * exp(log_p);

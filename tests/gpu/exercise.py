@@ -1,0 +1,65 @@
+"""Launch every kernel on a small case, and print the names of those launched.
+
+python -m tests.gpu.exercise DEVICE [FILE]: with a file, launch only its kernel `planted`.
+"""
+
+import sys
+from pathlib import Path
+
+import numpy as np
+
+from bayesops._gpu import fft, linalg
+from bayesops._gpu.device import GROUP, Matrices, Product
+from bayesops._gpu.registry import get_runtime
+
+
+def planted(gpu, path):
+    def launch(gpu):
+        out = linalg.zeros(gpu, (GROUP,), np.float64)
+        gpu.kernels(path, out.dtype).planted(2, out)
+        return [out]
+
+    gpu.call(launch, [])
+
+
+def primitives(gpu):
+    """The routes that only long sums and awkward lengths take."""
+
+    def launch(gpu, long, signal):
+        out, column = gpu.empty((1, 1), long.dtype), Matrices(long, 1)
+        linalg.multiply(gpu, Product(column.T, column, Matrices(out, 1), 1, 1, 300))
+        spectra = fft.transform_axis(gpu, "real_forward", 67, [signal], 1)
+        return [out, linalg.total(gpu, long, long.dtype), *spectra]
+
+    gpu.call(launch, [np.ones(4100), np.ones((1, 67, 3))])
+
+
+def ops(device):
+    """Compiling a graph runs each of its ops on the small case of its first-use check."""
+    import pytensor
+
+    import bayesops as bo
+    from tests.mixture.reference import problem
+    from tests.ops.cases import TYPICAL
+    from tests.ops.driver import PYTHON, check_case, variable
+
+    for case in TYPICAL:
+        check_case(case, PYTHON, device=device)
+    for layout in ({"basis": 3, "offset": 1, "dispersion": 1}, {"offset": 3}):
+        data = problem(2, 2, 5, rank=2, **layout)
+        free = {name: variable(name, array) for name, array in data.items() if name != "counts"}
+        logp = bo.ops.mixture_logp(data["counts"], **free, device=device).sum()
+        gradients = pytensor.grad(logp, [*free.values()])
+        pytensor.function([*free.values()], gradients, mode=PYTHON)(*map(data.get, free))
+
+
+if __name__ == "__main__":
+    runtime = get_runtime(sys.argv[1])
+    print(runtime.device.description)
+    if sys.argv[2:]:
+        planted(runtime, Path(sys.argv[2]))
+    else:
+        primitives(runtime)
+        ops(runtime.name)
+    for source, kernels in runtime._kernels.items():
+        print(*(f"{source.path.parent.name}:{name}" for name in vars(kernels)))

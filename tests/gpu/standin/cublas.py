@@ -1,0 +1,60 @@
+"""cuBLAS: column-major matrices, on the handle's stream, with alpha and beta on the host."""
+
+import ctypes
+from functools import partial
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from tests.gpu.standin import Status, entry, require
+from tests.gpu.standin.driver import Card, check_context, enqueue, new_handle, view
+
+NOT_INITIALIZED, INVALID_VALUE, EXECUTION_FAILED = 1, 7, 13
+
+
+@entry("p")
+def cublasCreate_v2(out):
+    check_context()
+    new_handle(out, ctypes.c_uint64, {"stream": 0})
+
+
+@entry("pp")
+def cublasSetStream_v2(handle, stream):
+    Card.objects[handle]["stream"] = stream
+
+
+def _matrix(address, dtype, rows, columns, leading):
+    """Element (i, j) lies at i + j * leading."""
+    memory = view(address, (columns - 1) * leading + rows, dtype)
+    return as_strided(memory, (rows, columns), (memory.itemsize, leading * memory.itemsize))
+
+
+def _gemm(scalar, handle, transa, transb, m, n, k, alpha, *rest):
+    """C[i] = alpha op(A[i]) op(B[i]) + beta C[i], with op(A) m by k and op(B) k by n."""
+    a, lda, stride_a, b, ldb, stride_b, beta, c, ldc, stride_c, batch = rest
+    require(handle in Card.objects, NOT_INITIALIZED)
+    shape_a, shape_b = (k, m) if transa else (m, k), (n, k) if transb else (k, n)
+    require({transa, transb} <= {0, 1, 2} and min(m, n, k, batch) >= 0, INVALID_VALUE)
+    require(lda >= max(1, shape_a[0]) and ldb >= max(1, shape_b[0]), INVALID_VALUE)
+    require(ldc >= max(1, m), INVALID_VALUE)
+    alpha, beta = scalar.from_address(alpha).value, scalar.from_address(beta).value
+    dtype, size = np.dtype(scalar), ctypes.sizeof(scalar)
+
+    def multiply():
+        for i in range(batch):
+            left = _matrix(a + i * stride_a * size, dtype, *shape_a, lda)
+            right = _matrix(b + i * stride_b * size, dtype, *shape_b, ldb)
+            out = _matrix(c + i * stride_c * size, dtype, m, n, ldc)
+            with np.errstate(all="ignore"):
+                product = alpha * ((left.T if transa else left) @ (right.T if transb else right))
+                out[:] = product + beta * out if beta else product  # C is not read if beta is 0
+
+    try:
+        enqueue(Card.objects[handle]["stream"], multiply)
+    except Status:
+        raise Status(EXECUTION_FAILED) from None
+    Card.calls.update(["launches", "cublas"])
+
+
+for _letter, _scalar in (("S", ctypes.c_float), ("D", ctypes.c_double)):
+    entry("piilllppllpllpplll", f"cublas{_letter}gemmStridedBatched_64")(partial(_gemm, _scalar))

@@ -1,0 +1,265 @@
+"""The CUDA driver API, with one card. Its kernels are the cubins' sources, run on PoCL."""
+
+import ctypes
+import itertools
+import os
+import re
+import threading
+from collections import Counter, defaultdict
+from ctypes import c_int, c_uint64
+from functools import cache
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+
+from tests.gpu.standin import Status, cubin, entry, require, store
+
+INVALID_VALUE, OUT_OF_MEMORY, NOT_INITIALIZED, NO_DEVICE = 1, 2, 3, 100
+INVALID_IMAGE, INVALID_CONTEXT, NOT_FOUND, ILLEGAL_ADDRESS = 200, 201, 500, 700
+_MESSAGES = {
+    NO_DEVICE: b"no CUDA-capable device is detected",
+    ILLEGAL_ADDRESS: b"an illegal memory access was encountered",
+}
+_CONTEXT, _SPACING = 0xC0DE, 1 << 36
+
+
+Card = SimpleNamespace(
+    memory=2**31,
+    owner=None,  # the process that initialised the driver
+    fault=0,  # as on a real card, an error in a kernel fails every later call
+    launches_until_fault=None,
+    calls=Counter(),
+    buffers={},  # by address // _SPACING: nothing on the host can read these addresses
+    page_locked={},
+    queues=defaultdict(list),
+    objects={},
+    handles=itertools.count(1 << 8),
+)
+_thread = threading.local()
+
+
+def _stack():
+    return vars(_thread).setdefault("contexts", [])
+
+
+def check_context():
+    require(Card.owner == os.getpid(), NOT_INITIALIZED)
+    require(_stack(), INVALID_CONTEXT)
+    require(not Card.fault, Card.fault)
+
+
+def new_handle(out, ctype, value):
+    handle = next(Card.handles)
+    Card.objects[handle] = value
+    store(out, ctype, handle)
+
+
+@cache
+def _pocl():
+    import pyopencl as cl
+
+    context = cl.Context(cl.get_platforms()[0].get_devices())
+    return cl, context, cl.CommandQueue(context)
+
+
+def view(address, count, dtype=np.uint8):
+    """Device memory, which must lie inside one allocation."""
+    block, start = divmod(address, _SPACING)
+    itemsize = np.dtype(dtype).itemsize
+    require(block in Card.buffers and start % itemsize == 0, ILLEGAL_ADDRESS)
+    content = Card.buffers[block][0][start : start + count * itemsize]
+    require(content.size == count * itemsize, ILLEGAL_ADDRESS)
+    return content.view(dtype)
+
+
+def enqueue(stream, work):
+    check_context()
+    Card.queues[stream].append(work)
+
+
+def _drain(stream):
+    try:
+        for work in Card.queues.pop(stream, []):
+            require(not Card.fault, Card.fault)
+            work()
+    except Status as status:
+        Card.fault = status.args[0]
+
+
+def _host(address, size):
+    return np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(address))
+
+
+def _is_page_locked(address):
+    return any(0 <= address - start < len(block) for start, block in Card.page_locked.items())
+
+
+@entry("i")
+def cuInit(flags):
+    require(os.environ.get("CUDA_VISIBLE_DEVICES") != "", NO_DEVICE)
+    require(Card.owner in (None, os.getpid()), NOT_INITIALIZED)
+    Card.owner = os.getpid()
+
+
+@entry("ip")
+def cuGetErrorString(code, out):
+    store(out, ctypes.c_char_p, _MESSAGES.setdefault(code, b"error %d" % code))
+
+
+entry("p", "cuDriverGetVersion")(lambda out: store(out, c_int, 13000))
+entry("p", "cuDeviceGetCount")(lambda out: store(out, c_int, 1))
+entry("pi", "cuDeviceGet")(lambda out, ordinal: store(out, c_int, ordinal))
+entry("pii", "cuDeviceGetName")(lambda out, size, card: store(out, ctypes.c_char * 9, b"Stand-in"))
+entry("pi", "cuDevicePrimaryCtxRetain")(lambda out, card: store(out, c_uint64, _CONTEXT))
+entry("i", "cuDevicePrimaryCtxRelease_v2")(lambda card: None)
+entry("p", "cuCtxPushCurrent_v2")(lambda context: _stack().append(context))
+entry("piii", "cuFuncSetBlockShape")(lambda *_: check_context())
+entry("p", "cuModuleUnload")(lambda module: check_context())
+
+
+@entry("p")
+def cuCtxPopCurrent_v2(out):
+    require(_stack(), INVALID_CONTEXT)
+    store(out, c_uint64, _stack().pop())
+
+
+@entry("ppi")
+def cuDeviceComputeCapability(major, minor, card):
+    store(major, c_int, 9)
+    store(minor, c_int, 0)
+
+
+def _free_memory():
+    return Card.memory - sum(content.size for content, _ in Card.buffers.values())
+
+
+@entry("pp")
+def cuMemGetInfo_v2(free, total):
+    check_context()
+    store(free, c_uint64, _free_memory())
+    store(total, c_uint64, Card.memory)
+
+
+@entry("pp")
+def cuMemAlloc_v2(out, size):
+    check_context()
+    require(size, INVALID_VALUE)
+    require(size <= _free_memory(), OUT_OF_MEMORY)
+    cl, context, _ = _pocl()
+    padded = np.full(size + 256, 0xFF, np.uint8)
+    content = padded[-padded.ctypes.data % 256 :][:size]
+    block = next(Card.handles)
+    Card.buffers[block] = content, cl.Buffer(context, cl.mem_flags.USE_HOST_PTR, hostbuf=content)
+    Card.calls["allocations"] += 1
+    store(out, c_uint64, block * _SPACING)
+
+
+@entry("p")
+def cuMemFree_v2(address):
+    check_context()
+    for stream in list(Card.queues):
+        _drain(stream)
+    del Card.buffers[address // _SPACING]
+
+
+@entry("ppi")
+def cuMemHostAlloc(out, size, flags):
+    check_context()
+    block = np.full(size, 0xFF, np.uint8)
+    Card.page_locked[block.ctypes.data] = block
+    Card.calls["allocations"] += 1
+    store(out, c_uint64, block.ctypes.data)
+
+
+@entry("p")
+def cuMemFreeHost(address):
+    check_context()
+    del Card.page_locked[address]
+
+
+@entry("pi")
+def cuStreamCreate(out, flags):
+    check_context()
+    new_handle(out, c_uint64, "stream")
+
+
+@entry("p")
+def cuStreamSynchronize(stream):
+    check_context()
+    Card.calls["waits"] += 1
+    _drain(stream)
+    check_context()
+
+
+@entry("pppp")
+def cuMemcpyHtoDAsync_v2(target, source, size, stream):
+    # Pageable memory is staged at once; page-locked memory is read when the copy runs.
+    content = _host(source, size) if _is_page_locked(source) else _host(source, size).copy()
+    enqueue(stream, lambda: np.copyto(view(target, size), content))
+    Card.calls["bytes uploaded"] += size
+
+
+@entry("pppp")
+def cuMemcpyDtoHAsync_v2(target, source, size, stream):
+    enqueue(stream, lambda: np.copyto(_host(target, size), view(source, size)))
+    Card.calls["bytes downloaded"] += size
+    if not _is_page_locked(target):
+        cuStreamSynchronize(stream)
+
+
+@entry("pp")
+def cuModuleLoadDataEx(out, address):
+    check_context()
+    image = cubin.image_at(address)
+    require(image, INVALID_IMAGE)
+    for path in Path(os.environ["BAYESOPS_CACHE_DIR"]).glob("kernels/*.sm_90.cubin"):
+        if path.read_bytes().startswith(image):
+            cl, context, _ = _pocl()
+            source = path.with_suffix(".cu").read_text()
+            program = cl.Program(context, source).build()
+            return new_handle(out, c_uint64, (source, program, cubin.parameter_layouts(image)))
+    raise Status(INVALID_IMAGE)
+
+
+@entry("ppp")
+def cuModuleGetFunction(out, module, name):
+    check_context()
+    (source, program, layouts), name = Card.objects[module], ctypes.string_at(name).decode()
+    require(name in layouts, NOT_FOUND)
+    kernel = _pocl()[0].Kernel(program, name)
+    declarations = re.search(rf"KERNEL {name}\((.*?)\)", source, re.DOTALL)[1]
+    pointers = ["*" in declaration for declaration in declarations.split(",")]
+    new_handle(out, c_uint64, (kernel, list(zip(layouts[name], pointers, strict=True))))
+
+
+@entry("piiiiiiippp")
+def cuLaunchKernel(function, *configuration):
+    *shape, shared_bytes, stream, parameters, extra = configuration
+    grid, block = shape[:3], shape[3:]
+    require(min(shape) > 0 and max(grid[1:]) < 2**16 and np.prod(block) <= 1024, INVALID_VALUE)
+    # `extra` is {BUFFER_POINTER, buffer, BUFFER_SIZE, &size, END}.
+    _, buffer, _, size = (c_uint64 * 4).from_address(extra)
+    packed = ctypes.string_at(buffer, c_uint64.from_address(size).value)
+    kernel, layout = Card.objects[function]
+    require(
+        not parameters and not shared_bytes and len(packed) == sum(layout[-1][0]), INVALID_VALUE
+    )
+
+    def launch():
+        if Card.launches_until_fault is not None:
+            Card.launches_until_fault -= 1
+            require(Card.launches_until_fault > 0, ILLEGAL_ADDRESS)
+        cl, _, queue = _pocl()
+        for index, ((offset, size), is_pointer) in enumerate(layout):
+            value = packed[offset : offset + size]
+            if is_pointer:
+                block_number, start = divmod(int.from_bytes(value, "little"), _SPACING)
+                require(not start and block_number in (0, *Card.buffers), ILLEGAL_ADDRESS)
+                value = Card.buffers[block_number][1] if block_number else None
+            kernel.set_arg(index, value)
+        threads = [g * b for g, b in zip(grid, block, strict=True)]
+        cl.enqueue_nd_range_kernel(queue, kernel, threads, block).wait()
+
+    enqueue(stream, launch)
+    Card.calls["launches"] += 1

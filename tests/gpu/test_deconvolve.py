@@ -1,0 +1,28 @@
+import numpy as np
+import pandas as pd
+from click.testing import CliRunner
+
+import bayesops as bo
+from bayesops.cli import _commands
+from bayesops.deconvolution.simulate import simulate_cohort
+from tests.gpu.tools import cost_of
+
+
+def test_the_command_on_a_device_agrees_with_the_cpu(device, gpu, tmp_path):
+    cohort = simulate_cohort(sources=("tumor", "normal"), mixtures=4, references=3, genes=200)
+    counts, sheet, out = tmp_path / "counts.csv", tmp_path / "samples.csv", tmp_path / "out"
+    cohort.counts.to_csv(counts)
+    cohort.samples.to_csv(sheet, index=False)
+    options = f"--genes 40 --draws 200 --tune 100 --chains 1 --seed 1 --quiet --device {device}"
+    command = ["deconvolve", str(counts), "--samples", str(sheet), "-o", str(out), *options.split()]
+    cost = cost_of(gpu, lambda: CliRunner().invoke(_commands, command, catch_exceptions=False))
+    assert cost["waits"] > 300
+
+    found = pd.read_csv(out / "proportions.csv")
+    expected = bo.deconvolve(
+        counts, sheet, n_genes=40, draws=200, tune=100, chains=1, random_seed=1, progressbar=False
+    ).proportions
+    # Rounding makes the chains part ways, so they agree only to Monte Carlo error.
+    error = expected["sd"] * np.sqrt(1 / found["ess_bulk"] + 1 / expected["ess_bulk"])
+    assert (abs(found["mean"] - expected["mean"]) < 4 * error).all()
+    np.testing.assert_allclose(found["sd"], expected["sd"], rtol=0.4)

@@ -1,0 +1,186 @@
+"""The mixture likelihood on a device: its values, and how it uses a card."""
+
+from functools import cache
+
+import numpy as np
+import pytensor
+import pytensor.tensor as pt
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import bayesops as bo
+from bayesops._gpu.device import DeviceError
+from bayesops.ops.mixture.gpu import _SOURCE
+from tests.gpu.tools import cost_of
+from tests.mixture import reference
+from tests.mixture.reference import problem
+from tests.ops.driver import PYTHON, assert_close
+
+
+@cache
+def compiled(device, layout, log_jacobian, wanted):
+    inputs = {name: pt.tensor(name, dtype=dtype, shape=(None,) * n) for name, n, dtype in layout}
+    logp = bo.ops.mixture_logp(**inputs, log_jacobian=log_jacobian, device=device)
+    cotangent = logp.type("cotangent")
+    gradients = pytensor.grad(None, [inputs[n] for n in wanted], known_grads={logp: cotangent})
+    mode = PYTHON.including("bayesops_one_pass")
+    return pytensor.function([*inputs.values(), cotangent], [logp, *gradients], mode=mode)
+
+
+def evaluate(device, data, log_jacobian=False, wanted=None):
+    layout = tuple((name, array.ndim, array.dtype.name) for name, array in data.items())
+    wanted = wanted or tuple(data)[1:]
+    cotangent = np.cos(np.arange(len(data["counts"]))).astype(data["weights"].dtype)
+    results = compiled(device, layout, log_jacobian, wanted)(*data.values(), cotangent)
+    return dict(zip(("logp", *wanted), results, strict=True))
+
+
+def assert_same(got, want, tolerance=1e-10):
+    for name, result in got.items():
+        scale = np.abs(want[name])[np.isfinite(want[name])].max(initial=1)
+        np.testing.assert_allclose(result, want[name], 0, tolerance * scale, err_msg=name)
+
+
+@settings(max_examples=60)
+@given(
+    samples=st.sampled_from([0, 1, 2, 37]),
+    sources=st.sampled_from([1, 2, 5]),
+    genes=st.sampled_from([0, 1, 33, 256, 600]),
+    rank=st.sampled_from([0, 0, 1, 3, 45]),
+    offset=st.integers(1, 3),
+    basis=st.integers(2, 3),
+    dispersion=st.sampled_from([None, None, 0, 1, 2]),
+    log_jacobian=st.booleans(),
+)
+def test_every_layout(device, log_jacobian, **shape):
+    data = problem(**shape)
+    results = evaluate(device, data, log_jacobian)
+    assert_same(results, evaluate("cpu", data, log_jacobian))
+    if data["counts"].size:
+        expected = reference.logp(**data, log_jacobian=log_jacobian)
+        assert_same({"logp": results["logp"]}, {"logp": expected})
+
+
+@pytest.mark.parametrize(
+    "name", ["weights", "offset", "latents", "basis", "dispersion", "exposure"]
+)
+def test_each_gradient_alone(device, name):
+    data = problem(4, 3, 300, rank=2, dispersion=1)
+    assert_same(evaluate(device, data, wanted=(name,)), evaluate("cpu", data))
+
+
+@pytest.mark.parametrize("counts", ["float32", "float64", "int32", "int64"])
+@pytest.mark.parametrize("dispersion", [None, 1])
+def test_float32_with_any_counts(device, dispersion, counts):
+    data = {k: a.astype("f4") for k, a in problem(5, 2, 3000, 4, dispersion=dispersion).items()}
+    results = evaluate(device, data | {"counts": data["counts"].astype(counts)})
+    assert {result.dtype.name for result in results.values()} == {"float32"}
+    expected = evaluate("cpu", {name: array.astype("f8") for name, array in data.items()})
+    assert_same(results, expected, 1e-5)
+    np.testing.assert_allclose(results["logp"], expected["logp"], rtol=2e-7)
+
+
+@pytest.mark.parametrize("dispersion", [None, 1e-8, 1e-3, 1.0, 1e3])
+@pytest.mark.parametrize(("depth", "spread"), [(30, 1), (1e9, 1), (1e3, 800)])
+def test_extremes(device, depth, spread, dispersion):
+    rng = np.random.default_rng(2)
+    offset = rng.uniform(-1, 1, (3, 6)) * spread
+    offset[0, :2] = -np.inf, spread
+    data = {
+        "counts": rng.multinomial(depth, [0.3, 0.3, 0.2, 0.1, 0.1, 0], 2).astype(float),
+        "weights": np.array([[0.3, 0.7, 0.0], [0.3, 0.6, 0.1]]),
+        "offset": offset,
+    }
+    if dispersion:
+        data |= {"dispersion": np.array(dispersion), "exposure": np.full(2, 1.1 * depth)}
+    expected = evaluate("cpu", data)
+    for name, result in evaluate(device, data).items():
+        np.testing.assert_allclose(result, expected[name], 1e-6, 1e-13 * depth, err_msg=name)
+
+
+@pytest.mark.parametrize("value", [-1, 0, np.nan])
+@pytest.mark.parametrize("name", ["counts", "weights", "dispersion", "exposure"])
+def test_a_bad_sample_spares_the_rest(device, name, value):
+    data = problem(4, 2, 300, rank=2, dispersion=2)
+    data[name].reshape(4, -1)[1, 0] = value
+    results, expected = evaluate(device, data), evaluate("cpu", data)
+    if np.isnan(value):
+        results = {"logp": results["logp"], "latents": np.delete(results["latents"], 1, 0)}
+        expected["latents"] = np.delete(expected["latents"], 1, 0)
+    assert_same(results, expected)
+
+
+@pytest.mark.parametrize("noise", [{}, {"dispersion": 0.1, "exposure": [7.0, 7.0, 0.0]}])
+def test_features_that_no_present_source_has(device, noise):
+    data = {
+        "counts": [[3.0, 4, 0], [3, 4, 1], [0, 0, 0]],
+        "weights": [[1.0, 0]] * 3,
+        "offset": [[0, 0, -np.inf], [0.0, 0, 0]],
+    }
+    data = {name: np.array(value) for name, value in (data | noise).items()}
+    assert_same(evaluate(device, data), evaluate("cpu", data))
+
+
+def test_a_step_has_few_launches_one_wait_and_no_allocation(device, gpu):
+    costs = []
+    for samples in (3, 200):
+        data = problem(samples, 2, 200, rank=3)
+
+        def step(data=data):
+            data["latents"] += 0.01
+            return evaluate(device, data, wanted=("weights", "latents"))
+
+        step()
+        costs.append(cost_of(gpu, step))
+    assert [(cost["launches"], cost["waits"], cost["allocations"]) for cost in costs] == [
+        (7, 1, 0)
+    ] * 2
+
+
+@pytest.mark.parametrize(("samples", "genes"), [(16, 60_000), (10_000, 500)])
+def test_wide_and_tall_problems_fill_a_card(device, gpu, monkeypatch, samples, genes):
+    data, groups = problem(samples, 2, genes, rank=2), {}
+    kernels = gpu.kernels(_SOURCE, np.dtype("float64"), OVERDISPERSED=False)
+    for name in ("softmax_tiles", "likelihood_tiles", "pull_back"):
+
+        def record(count, *arguments, name=name, launch=getattr(kernels, name)):  # noqa: B008
+            groups[name] = count
+            launch(count, *arguments)
+
+        monkeypatch.setattr(kernels, name, record)
+    wanted = ("weights", "latents")
+    assert_same(evaluate(device, data, wanted=wanted), evaluate("cpu", data, wanted=wanted))
+    assert len(groups) == 3
+    assert min(groups.values()) >= 132 * 8  # eight for each multiprocessor of an H100
+
+
+def test_results_repeat_bit_for_bit(device):
+    data = problem(40, 3, 1500, rank=3, dispersion=1)
+    first = evaluate(device, data)
+    evaluate(device, problem(40, 3, 1500, rank=3, dispersion=1, seed=1))
+    assert_same(evaluate(device, data), first, tolerance=0)
+
+
+@pytest.mark.parametrize(("offset", "basis", "dispersion"), [(1, 2, 0), (2, 3, 1), (3, 3, 2)])
+def test_work_that_does_not_fit_is_split(device, gpu, monkeypatch, offset, basis, dispersion):
+    data = problem(23, 2, 300, 3, offset, basis, dispersion)
+    evaluate(device, data)
+    whole = cost_of(gpu, lambda: evaluate(device, data))
+    held = 2 * sum(array.nbytes for array in data.values())
+    monkeypatch.setattr(gpu.device, "capacity", held + 120_000)
+    results = {}
+    split = cost_of(gpu, lambda: results.update(evaluate(device, data)))
+    assert split["launches"] >= 3 * whole["launches"]
+    assert split["waits"] == 1
+    assert_same(results, evaluate("cpu", data))
+
+
+def test_data_that_do_not_fit_are_refused_with_their_sizes(device, gpu, monkeypatch):
+    data = problem(50, 2, 1001)
+    evaluate(device, problem(1, 2, 3))
+    with monkeypatch.context() as patch:
+        patch.setattr(gpu.device, "capacity", 100_000)
+        with pytest.raises(DeviceError, match=r"\(50, 1001\) needs 400.4 kB.* 100.0 kB in all"):
+            evaluate(device, data)
+    assert_close(evaluate(device, data)["logp"], reference.logp(**data), 1e-10)

@@ -1,0 +1,92 @@
+"""Every kernel compiles for NVIDIA's cards, and compiled code is kept."""
+
+import re
+
+import pytest
+
+from bayesops._gpu import nvrtc
+from bayesops._gpu.device import DeviceError
+from bayesops._gpu.source import Source
+from tests.gpu.tools import ROOT, need
+
+PACKAGE = ROOT / "bayesops"
+MACROS = {
+    "_gpu/linalg.cu": [{"TILE": 32}],
+    "ops/mixture/kernel.cu": [{"OVERDISPERSED": 0}, {"OVERDISPERSED": 1}],
+    "ops/rbf/kernel.cu": [{"POINTS": 4}],
+    "ops/grid/kernel.cu": [
+        {"DIMS": dims, "TAPS": taps} for dims, taps in [(2, 1), (2, 2), (2, 4), (3, 1), (3, 2)]
+    ],
+}
+SOURCES = [
+    Source(path, real, tuple(macros.items()))
+    for path in sorted(PACKAGE.rglob("*.cu"))
+    for macros in MACROS.get(path.relative_to(PACKAGE).as_posix(), [{}])
+    for real in ("float32", "float64")
+]
+TINY = 'extern "C" __global__ void one(int* x) { *x = 1; }'
+
+
+@pytest.fixture(autouse=True)
+def _nvrtc():
+    need("NVRTC", "cuda", "nvidia", installed=False)
+
+
+def name_of(source):
+    macros = (f"{name}={value}" for name, value in source.macros)
+    return "-".join([source.path.parent.name, source.path.stem, source.real, *macros])
+
+
+@pytest.mark.parametrize("architecture", [80, 90])
+@pytest.mark.parametrize("source", SOURCES, ids=name_of)
+def test_compiles_without_warnings_or_spills(source, architecture):
+    # NVRTC's own cache would answer without the assembler's report.
+    flags = ["--ptxas-options=-v", "--no-cache"]
+    cubin, log = nvrtc.compile_cubin(source.text(), architecture, flags)
+    assert cubin.startswith(b"\x7fELF")
+    assert "warning" not in log
+    kernels = re.findall(r"^KERNEL (\w+)", source.path.read_text(), re.MULTILINE)
+    for kernel in kernels:
+        report = re.search(
+            rf"properties for {kernel}\n.* (\d+) bytes spill stores, (\d+) bytes", log
+        )
+        assert report.groups() == ("0", "0"), kernel
+        assert source.parameters(kernel)
+    assert len(kernels) == log.count("Compiling entry function")
+
+
+@pytest.fixture
+def compilations(tmp_path, monkeypatch):
+    calls, original = [], nvrtc.compile_cubin
+    monkeypatch.setenv("BAYESOPS_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(nvrtc, "compile_cubin", lambda *a: calls.append(a) or original(*a))
+    return calls
+
+
+def test_the_cache_is_by_source_and_architecture(compilations):
+    requests = [(TINY, 80), (TINY, 90), (TINY.replace("1", "2"), 90)]
+    cubins = [nvrtc.cached_cubin(*request) for request in requests * 2]
+    assert compilations == requests
+    assert cubins[:3] == cubins[3:]
+    assert len(set(cubins)) == 3
+
+
+def test_a_damaged_cache_is_rebuilt(compilations, tmp_path):
+    cubin = nvrtc.cached_cubin(TINY, 90)
+    [path] = tmp_path.rglob("*.cubin")
+    path.write_bytes(path.read_bytes()[:1000])
+    assert nvrtc.cached_cubin(TINY, 90) == nvrtc.cached_cubin(TINY, 90) == cubin
+    assert len(compilations) == 2
+
+
+def test_a_cache_that_cannot_be_written_costs_only_time(compilations, tmp_path):
+    (tmp_path / "kernels").touch()
+    with pytest.warns(UserWarning, match="BAYESOPS_CACHE_DIR"):
+        assert nvrtc.cached_cubin(TINY, 90).startswith(b"\x7fELF")
+
+
+def test_errors_name_their_cause():
+    with pytest.raises(DeviceError, match='"missing" is undefined'):
+        nvrtc.compile_cubin(TINY.replace("1", "missing"), 90)
+    with pytest.raises(DeviceError, match=r"this card is sm_35.*an older CUDA"):
+        nvrtc.require_support(35)

@@ -1,0 +1,54 @@
+"""The kernels under Oclgrind, which finds races and stray accesses but always exits with 0."""
+
+import re
+
+import pytest
+
+from tests.gpu.tools import ROOT, TOOLS, need, run_python, succeeded
+
+OCLGRIND = {
+    "OCL_ICD_VENDORS": str(TOOLS / "oclgrind/vendors"),
+    "OCLGRIND_DATA_RACES": "1",
+    "OCLGRIND_UNIFORM_WRITES": "1",
+    "OCLGRIND_NUM_THREADS": "1",
+    "PYOPENCL_NO_CACHE": "1",
+}
+PLANTED = {
+    "a missing barrier": (
+        "SHARED double tile[GROUP]; tile[THREAD] = THREAD;"
+        "if (GROUP_INDEX == 0) out[THREAD] = tile[GROUP - 1 - THREAD];",
+        "data race at local memory",
+    ),
+    "a sum that is not atomic": ("out[THREAD] += 1;", "data race at global memory"),
+    "an overrun": ("out[GROUP_INDEX * GROUP + THREAD] = 1;", "Invalid write"),
+}
+
+
+def simulate(tmp_path, *arguments):
+    """What the run printed, and what Oclgrind found."""
+    need("Oclgrind", "pyopencl")
+    log = tmp_path / "oclgrind.log"
+    environment = OCLGRIND | {"OCLGRIND_LOG": str(log)}
+    process = run_python(
+        "-m", "tests.gpu.exercise", "opencl:0", *arguments, environment=environment
+    )
+    assert "Oclgrind" in succeeded(process)
+    return process.stdout, log.read_text()
+
+
+@pytest.mark.parametrize(("body", "finding"), PLANTED.values(), ids=PLANTED)
+def test_a_planted_fault_is_caught(tmp_path, body, finding):
+    source = tmp_path / "planted.cu"
+    source.write_text(f"KERNEL planted(GLOBAL double* out) {{ {body} }}")
+    assert finding in simulate(tmp_path, source)[1]
+
+
+def test_every_kernel_is_free_of_races_and_overruns(tmp_path):
+    printed, findings = simulate(tmp_path)
+    assert not findings, findings[:3000]
+    kernels = {
+        f"{path.parent.name}:{name}"
+        for path in (ROOT / "bayesops").rglob("*.cu")
+        for name in re.findall(r"^KERNEL (\w+)", path.read_text(), re.MULTILINE)
+    }
+    assert kernels - set(printed.split()) == set()
