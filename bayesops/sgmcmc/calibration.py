@@ -11,8 +11,6 @@ from bayesops.sgmcmc.kernels.gradients import Estimator
 from bayesops.sgmcmc.preconditioners import colour, force
 from bayesops.sgmcmc.target import Target
 
-# Gradient noise may add this much to the variance, in the direction where it is worst.
-_NOISE_ALLOWANCE = 0.05
 _POWER_ITERATIONS = 8
 
 
@@ -28,7 +26,7 @@ def largest_variance(vectors: np.ndarray) -> float:
     count, size = vectors.shape
     if count >= 4 * size:
         return float(np.linalg.eigvalsh(vectors.T @ vectors / count)[-1])
-    # With few rows that would be far too high: find the direction in one half, measure in the other.
+    # With few rows that is far too high: find the direction in one half, measure in the other.
     largest = float((vectors**2).mean(0).max())
     first, second = vectors[: count // 2], vectors[count // 2 :]
     for finding, measuring in ((first, second), (second, first)):
@@ -114,9 +112,9 @@ def added_variance(step: float, friction: float, noise: float) -> float:
     return step**2 * noise / (4 * math.tanh(friction * step / 2))
 
 
-def quiet_step(step: float, friction: float, noise: Noise) -> float:
-    """Shorten a step until gradient noise does no harm."""
-    while added_variance(step, friction, noise.largest) > _NOISE_ALLOWANCE:
+def quiet_step(step: float, friction: float, noise: Noise, allowance: float) -> float:
+    """Shorten a step until noise adds at most this fraction to the variance in any direction."""
+    while added_variance(step, friction, noise.largest) > allowance:
         step *= 0.97
     return step
 

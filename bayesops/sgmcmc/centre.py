@@ -30,7 +30,9 @@ class _Blurred:
     Each pair sees its own share of the rows, so that the average costs two passes over them.
     """
 
-    def __init__(self, target: Target, signs: np.ndarray, size: int, rng: np.random.Generator):
+    def __init__(
+        self, target: Target, signs: np.ndarray, size: int, rng: np.random.Generator
+    ) -> None:
         rows, weights = estimators.some_rows(target, estimators.plain(target), size, rng)
         self._target, self._signs = target, signs
         if rows.size < 8 * _PAIRS:

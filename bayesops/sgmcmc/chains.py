@@ -178,9 +178,6 @@ def run_together(
 ) -> None:
     """Finish the runs on `cores` threads. They take turns, so an interrupt finds them level."""
     stop = np.zeros(1, bool)
-    if cores == 1:
-        _take_turns(runs, lambda count: [run.advance(count, stop) for run in runs], report)
-        return
 
     def turn(count: int) -> None:
         futures = [pool.submit(run.advance, count, stop) for run in runs]

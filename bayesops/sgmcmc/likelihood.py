@@ -8,7 +8,10 @@ import pytensor.tensor as pt
 from pymc.data import MinibatchOp
 from pymc.variational.minibatch_rv import MinibatchRandomVariable
 from pytensor.graph import Variable
+from pytensor.graph.replace import graph_replace
+from pytensor.graph.rewriting.utils import rewrite_graph
 from pytensor.graph.traversal import ancestors
+from pytensor.xtensor.type import XTensorType, as_xtensor
 
 from bayesops._errors import InputError
 from bayesops.sgmcmc.graphs import Values, evaluate, freeze, shape_of
@@ -42,6 +45,8 @@ def split(
     """`inputs` replaces the value variables, and `count` is the length of a batch."""
     factors = [*model.free_RVs, *model.observed_RVs, *model.potentials]
     graphs = model.logp(factors, sum=False)
+    if any(isinstance(source.type, XTensorType) for source in ancestors(graphs)):
+        graphs, inputs = _without_named_axes(graphs, inputs), {}
     if nodes := _minibatch_nodes(graphs):
         if batch_dim is not None or batch_size is not None:
             raise InputError(
@@ -55,6 +60,17 @@ def split(
             raise InputError("batch_size needs batch_dim: name the dimension that holds the rows.")
         return Split(terms, list(terms.values()), [], [], 0, 0)
     return _split_dimension(model, terms, known, count, batch_dim, batch_size or DEFAULT_BATCH_SIZE)
+
+
+def _without_named_axes(graphs: list[Variable], inputs: dict[Variable, Variable]) -> list[Variable]:
+    """Lower the graphs of a `pymc.dims` model to plain tensors, and put in the inputs."""
+    replacements = {
+        old: as_xtensor(new, dims=old.dims) if isinstance(old.type, XTensorType) else new
+        for old, new in inputs.items()
+    }
+    plain = [pt.as_tensor(graph, allow_xtensor_conversion=True) for graph in graphs]
+    plain = graph_replace(plain, replacements, strict=False)
+    return rewrite_graph(plain, include=("lower_xtensor", "canonicalize"))
 
 
 def _split_dimension(
@@ -110,6 +126,11 @@ def _minibatch_nodes(graphs: Sequence[Variable]) -> list[Any]:
     return list(dict.fromkeys(o for o in owners if o and isinstance(o.op, MinibatchOp)))
 
 
+def _call_of(node: Any) -> Any:
+    """What identifies one call of pm.Minibatch: PyMC copies the node, but not its generator."""
+    return node.inputs[-1].container
+
+
 def _split_minibatches(
     model: Any,
     factors: list[Variable],
@@ -121,43 +142,52 @@ def _split_minibatches(
 ) -> Split:
     stand_ins, full_data, n_rows, sizes = {}, {}, {}, {}
     for node in nodes:
+        call = _call_of(node)
         arrays = [evaluate(source, {}) for source in freeze(node.inputs[:-1], {}, known)]
         if len(lengths := {len(array) for array in arrays}) > 1 or 0 in lengths:
             raise InputError(
                 f"The arrays of one pm.Minibatch have {sorted(lengths)} rows. "
                 "Give them the same number, and at least one."
             )
-        n_rows[node], sizes[node] = len(arrays[0]), shape_of(node.outputs[0], {})[0]
+        n_rows[call], sizes[call] = len(arrays[0]), shape_of(node.outputs[0], {})[0]
         # An axis of length 1 would pass for a broadcast one.
-        rows = np.random.default_rng(0).integers(n_rows[node], size=max(2, sizes[node]))
+        rows = np.random.default_rng(0).integers(n_rows[call], size=max(2, sizes[call]))
         for output, array in zip(node.outputs[:-1], arrays, strict=True):
             sample = array[rows]
             stand_in = pt.tensor("pm.Minibatch", dtype=output.dtype, shape=sample.shape)
             stand_ins[output], full_data[stand_in], known[stand_in] = stand_in, array, sample
 
-    frozen = freeze(graphs, inputs | stand_ins, known)
+    try:
+        frozen = freeze(graphs, inputs | stand_ins, known)
+    except (ValueError, AssertionError) as error:
+        if min(sizes.values()) > 1:
+            raise
+        raise InputError(
+            "In this model a pm.Minibatch of one row cannot be told from a broadcast axis. "
+            "Use a batch_size of 2 or more."
+        ) from error
     terms = dict(zip((factor.name for factor in factors), frozen, strict=True))
     selector = RowSelector(count, known, full_data)
     longest = max(n_rows.values())
     whole, pointwise = [], []
     for factor, term in zip(factors, frozen, strict=True):
         used = set(ancestors([term]))
-        own = {output.owner for output, stand_in in stand_ins.items() if stand_in in used}
+        own = {_call_of(old.owner) for old, stand_in in stand_ins.items() if stand_in in used}
         if not own:
             whole.append(term)
             continue
         axis = _total_size_axis(model, factor, len(own))
-        (node,) = own
-        if shape_of(term, known)[axis : axis + 1] != (max(2, sizes[node]),):
+        (call,) = own
+        if shape_of(term, known)[axis : axis + 1] != (max(2, sizes[call]),):
             raise InputError(
                 f"Cannot batch '{factor.name}': its rows are not independent, or total_size "
                 f"refers to another axis than pm.Minibatch does. {_NO_BATCHES}"
             )
         # PyMC has scaled the term by total_size / batch size; a row's share is 1 / rows.
-        share = max(2, sizes[node]) / n_rows[node]
-        if n_rows[node] < longest:
+        share = max(2, sizes[call]) / n_rows[call]
+        if n_rows[call] < longest:
             # A shorter data set is repeated down the table, and its copies share one weight.
-            source_row = np.arange(longest) % n_rows[node]
+            source_row = np.arange(longest) % n_rows[call]
             share = selector.column(share / np.bincount(source_row)[source_row])
         pointwise.append(share * _per_row(selector, factor.name, term, axis))
     return Split(terms, whole, pointwise, selector.columns, longest, max(sizes.values()))

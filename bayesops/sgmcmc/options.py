@@ -53,7 +53,7 @@ class Options:
             raise InputError("friction applies only to the methods 'sghmc' and 'sgnht'.")
         if not isinstance(self.smoothing, Mapping | None):
             raise InputError(
-                f'smoothing must name its variables, as in {{"field": 1.0}}, not {self.smoothing!r}.'
+                f'smoothing must name variables, as in {{"field": 1.0}}, not {self.smoothing!r}.'
             )
         for name, sigma in (self.smoothing or {}).items():
             check_number(f"The smoothing of '{name}'", sigma, zero_allowed=True)

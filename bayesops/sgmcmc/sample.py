@@ -28,6 +28,7 @@ from bayesops.sgmcmc.tuning import FEWEST_DRAWS_TO_LEARN_FROM, Tuner
 
 _log = logging.getLogger("pymc")
 
+_PASSES_OF_NUTS = 15  # a typical number of gradients for one draw
 Stage = Callable[[str], Callable[[float], None]]
 
 
@@ -145,6 +146,9 @@ def sample_sgmcmc(
             for start, rng in zip(tuner.starts(chains), chain_rngs, strict=True)
         ]
         _tune(tuner, walkers, timetable[0], cores, stage("Tuning"))
+        passes = walkers[0].thin * target.batch_size // max(1, target.n_rows)
+        if passes >= _PASSES_OF_NUTS:
+            _log.info(f"Each draw reads the data {passes} times, so pm.sample is probably faster.")
 
         runs = [Run(chain, timetable[1], tuning=False) for chain in walkers]
         try:
@@ -191,6 +195,8 @@ def _tune(
     enough = total // 2 >= FEWEST_DRAWS_TO_LEARN_FROM
 
     def run_half(first: int, last: int, before: float) -> list[np.ndarray]:
+        for chain in chains:
+            chain.thin = chain.plan.thin if cyclical else tuner.tuning_thin(chain.plan)
         runs = [Run(chain, schedule.between(first, last), tuning=True) for chain in chains]
         run_together(runs, cores, lambda fraction: report(before + fraction / 2))
         return [run.draws for run in runs]
@@ -207,10 +213,10 @@ def _tune(
             chain.follow(plan)
     back_offs = sum(chain.back_offs for chain in chains)
     draws = run_half(total // 2, total, 0.5)
-    if steady() and not cyclical:
-        thin = tuner.thinning(chains[0].plan, draws)
-        for chain in chains:
-            chain.thin = thin
+    plan = chains[0].plan
+    thin = tuner.thinning(plan, draws, chains[0].thin) if steady() and not cyclical else plan.thin
+    for chain in chains:
+        chain.thin = thin
 
 
 def _timetable(

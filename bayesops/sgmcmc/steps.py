@@ -11,6 +11,8 @@ from pymc import modelcontext
 from pymc.step_methods.compound import BlockedStep, Competence, StepMethodState
 from pymc.step_methods.state import dataclass_state
 from pymc.util import get_random_generator, get_value_vars_from_user_vars
+from pytensor.graph.traversal import ancestors
+from pytensor.tensor.sharedvar import TensorSharedVariable
 
 from bayesops.sgmcmc import diagnostics, schedules
 from bayesops.sgmcmc.chains import Chain, Run
@@ -54,14 +56,25 @@ class _LangevinStep(BlockedStep):
         model = modelcontext(model)
         self.vars = model.value_vars if vars is None else get_value_vars_from_user_vars(vars, model)
         point = model.initial_point(0) if initial_point is None else initial_point
-        self._target = Target(model, point, self.vars, batch_dim, options.batch_size)
-        self._options = options
+        self._model, self._options, self._batch_dim = model, options, batch_dim
+        self._compile(point)
         self.setup_chain(get_random_generator(rng), 0, 0)
-        self._compile(self._target.flatten(point))
 
-    def _compile(self, position: np.ndarray) -> None:
+    def _compile(self, point: Point) -> None:
         """Compile before any worker process is forked, so that each does not do it again."""
-        options = replace(self._options, step_size=1, preconditioner=None, control_variates=False)
+        model = self._model
+        self._target = Target(model, point, self.vars, self._batch_dim, self._options.batch_size)
+        self._data = [
+            (source, source.get_value(borrow=True))
+            for source in ancestors(
+                [*model.rvs_to_values.values(), *model.basic_RVs, *model.potentials]
+            )
+            if isinstance(source, TensorSharedVariable)
+        ]
+        position = self._target.flatten(point)
+        options = replace(
+            self._options, step_size=1e-30, preconditioner=None, control_variates=False
+        )
         rng = np.random.default_rng(0)
         chain = Chain(
             self._target, options, Tuner(self._target, options, rng).plan(), position, rng
@@ -71,6 +84,8 @@ class _LangevinStep(BlockedStep):
 
     def setup_chain(self, rng: Any, tune: int, draws: int) -> None:
         super().setup_chain(rng, tune, draws)
+        if any(source.get_value(borrow=True) is not value for source, value in self._data):
+            self._compile(self._model.initial_point(0))  # pm.set_data was called
         self.tune, self._tuning_steps, self._iteration = tune > 0, tune, 0
         self._chain: Chain | None = None
         self._tuner = Tuner(self._target, self._options, self.rng)
@@ -137,7 +152,7 @@ class _LangevinStep(BlockedStep):
                 others = [values for _, values in self._recent]
                 chain.follow(self._tuner.suit_others(chain.plan, draws, others))
             else:
-                chain.thin = self._tuner.thinning(chain.plan, [draws])
+                chain.thin = self._tuner.thinning(chain.plan, [draws], chain.thin)
         self._warn(chain, draws)
         self._recent.clear()
 

@@ -18,6 +18,7 @@ from pytensor.tensor.random.type import RandomType
 
 from bayesops._errors import InputError
 from bayesops.sgmcmc import graphs, likelihood
+from bayesops.sgmcmc.inline_maths import numba_mode
 from bayesops.sgmcmc.kernels import gradients
 from bayesops.sgmcmc.rows import Column
 
@@ -51,7 +52,9 @@ class Target:
 
         inputs = {
             value: pt.tensor(
-                model.values_to_rvs[value].name, dtype=value.dtype, shape=point[value.name].shape
+                model.values_to_rvs[value].name,
+                dtype=value.dtype,
+                shape=np.shape(point[value.name]),
             )
             for value in model.value_vars
         }
@@ -114,7 +117,7 @@ class Target:
         self._function = compile_graph(
             [position, weights, prior_weight, batch, fixed],
             [graph_replace(result, unpacked, strict=False).astype("float64")],
-            mode="NUMBA",
+            mode=numba_mode(),
             on_unused_input="ignore",
         )
 

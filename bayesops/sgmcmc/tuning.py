@@ -24,7 +24,9 @@ _PILOT = Options(method="sghmc")
 _PILOT_CHAINS = 4
 _FEWEST_WINDOWS, _MOST_WINDOWS = 3, 12
 _LAPLACE_MISMATCH = 0.2  # root mean square error of the force, in the worst coordinate
-_LONGEST_THIN = 1000
+# What gradient noise may add to the variance, in the direction where it is worst.
+_NOISE_IF_GAUSSIAN, _NOISE_OTHERWISE, _NOISE_IN_PILOTS = 0.05, 0.09, 0.2
+_CHEAP_THIN, _LONGEST_THIN = 20, 1000
 _WORK_PER_DRAW = 2e7  # values read
 
 
@@ -97,7 +99,7 @@ class Tuner:
         chains: list[Chain] = []
         schedule = schedules.constant(self._window_size() // _PILOT_CHAINS)
         for window in range(1, _MOST_WINDOWS + 1):
-            step = self._choose_step(self._geometry, 1.0, probes=16, control_variates=True)
+            step = self._choose_step(self._geometry, 1.0, pilot=True)
             thin = min(math.ceil(1.5 / step), 50, self._longest_thin(self._geometry))
             plan = Plan(self._estimator, self._geometry, step, 1.0, thin)
             chains = chains or [
@@ -158,8 +160,7 @@ class Tuner:
         if options.has_momentum and options.friction is None:
             friction = slowest**-0.5
         if options.step_size is None:
-            probes = 16 if self.gaussian else 100
-            step = self._choose_step(factor, friction, probes, options.control_variates)
+            step = self._choose_step(factor, friction)
         else:
             step = options.to_step(options.step_size)
 
@@ -168,6 +169,7 @@ class Tuner:
             memory = 1.5 * max(friction * slowest, 1 / friction) / step
         else:
             memory = 2.4 * slowest / step**2
+        memory -= 0.4 * max(0, memory - _CHEAP_THIN)  # costly draws may be more alike
         thin = options.thin or min(math.ceil(memory), self._longest_thin(factor))
         estimator = self._chosen_estimator(options.control_variates)
         return Plan(estimator, factor, step, friction, thin, mean_square)
@@ -184,15 +186,18 @@ class Tuner:
     def _chosen_estimator(self, control_variates: bool) -> estimators.Estimator:
         return self._estimator if control_variates else estimators.plain(self._target)
 
-    def _choose_step(
-        self, factor: Factor, friction: float, probes: int, control_variates: bool
-    ) -> float:
+    def _choose_step(self, factor: Factor, friction: float, pilot: bool = False) -> float:
         target, points, rng = self._target, self._points, self._rng
+        control_variates = pilot or self._options.control_variates
+        probes = 16 if pilot or self.gaussian else 100
+        allowance = _NOISE_IF_GAUSSIAN if self.gaussian else _NOISE_OTHERWISE
 
         def quiet(step: float) -> float:
             estimator = self._chosen_estimator(control_variates)
             noise = calibration.gradient_noise(target, estimator, factor, points, rng)
-            return calibration.quiet_step(step, friction, noise)
+            return calibration.quiet_step(
+                step, friction, noise, _NOISE_IN_PILOTS if pilot else allowance
+            )
 
         def stable() -> float:
             curvature = calibration.curvatures(
@@ -217,7 +222,7 @@ class Tuner:
         target = self._target
         work = 2 * target.batch_size * target.table.shape[1] + target.fixed.size
         work += 10 * target.size + factor.basis.size
-        return int(np.clip(_WORK_PER_DRAW / work, 20, _LONGEST_THIN))
+        return int(np.clip(_WORK_PER_DRAW / work, _CHEAP_THIN, _LONGEST_THIN))
 
     def revise(self, draws: Sequence[np.ndarray]) -> Plan:
         """A new plan, from each chain's draws under the last one."""
@@ -229,8 +234,8 @@ class Tuner:
         if self._options.step_size is not None:
             return plan
         self._observe(draws)
-        step = self._choose_step(plan.factor, plan.friction, 100, self._options.control_variates)
-        return self._shortened(plan, step)
+        self.gaussian = False
+        return self._shortened(plan, self._choose_step(plan.factor, plan.friction))
 
     def suit_others(self, plan: Plan, draws: np.ndarray, others: Sequence[Point]) -> Plan:
         """Shorten the step until it suits the values that other samplers' variables take."""
@@ -246,7 +251,8 @@ class Tuner:
                 errors += [*calibration.gradient_errors(target, estimator, point[[0] * 10], rng)]
             noise = calibration.summarise(preconditioners.force(plan.factor, np.array(errors)))
         step = calibration.stable_step(np.array(curvatures), False, self._options.has_momentum)
-        return self._shortened(plan, calibration.quiet_step(step, plan.friction, noise))
+        step = calibration.quiet_step(step, plan.friction, noise, _NOISE_OTHERWISE)
+        return self._shortened(plan, step)
 
     def _shortened(self, plan: Plan, step: float) -> Plan:
         if step >= plan.step:
@@ -256,12 +262,14 @@ class Tuner:
         estimator = self._chosen_estimator(self._options.control_variates)
         return replace(plan, estimator=estimator, step=step, thin=self._options.thin or thin)
 
-    def thinning(self, plan: Plan, draws: Sequence[np.ndarray]) -> int:
-        """Thin more if the slowest variable's draws are worth under a third of their number."""
-        lag = _autocorrelation_time(np.array(draws))
-        if self._options.thin is not None or lag < 3:
-            return plan.thin
-        return min(math.ceil(plan.thin * lag / 2.5), self._longest_thin(plan.factor))
+    def tuning_thin(self, plan: Plan) -> int:
+        """Tuning needs fewer independent draws than the result does."""
+        return self._options.thin or max(min(plan.thin, _CHEAP_THIN), plan.thin // 3)
+
+    def thinning(self, plan: Plan, draws: Sequence[np.ndarray], steps_apart: int) -> int:
+        """Thin more if the slowest variable's ESS would be under a third of the draws."""
+        needed = math.ceil(steps_apart * _autocorrelation_time(np.array(draws)) / 3)
+        return self._options.thin or max(plan.thin, min(needed, self._longest_thin(plan.factor)))
 
 
 def _autocorrelation_time(draws: np.ndarray) -> float:

@@ -16,7 +16,7 @@ MODEL_ARGUMENTS = (VECTOR,) * 5
 # The log density, its gradient and each row's log-likelihood, end to end.
 _MODEL_RESULT = numba.types.UniTuple(numba.float64[:], 1)
 
-_ROWS_AHEAD = 12
+_ROWS_AHEAD = 16
 _VALUES_PER_CACHE_LINE = 8
 
 

@@ -1,0 +1,55 @@
+"""Default settings on posteriors that are not Gaussian, or not well scaled."""
+
+import numpy as np
+import pymc as pm
+import pytest
+from scipy import special
+
+from benchmarks import sgmcmc_models
+from tests.sgmcmc.helpers import assert_matches, pooled, sample
+
+DEFAULTS = dict(tune=1000, chains=4)
+
+
+@pytest.mark.parametrize("name, batch_size", [("diamonds", None), ("kidiq", 64)])
+def test_published_posteriors(shared, name, batch_size):
+    model = getattr(sgmcmc_models, name)(shared / "data" / name)
+    idata = sample(model, batch_dim="row", batch_size=batch_size, **DEFAULTS)
+    draws = np.hstack([pooled(idata, rv.name) for rv in model.free_RVs])
+    assert_matches(draws, *sgmcmc_models.published_reference(shared / "data" / name))
+
+
+def test_a_hierarchical_model_with_no_mode():
+    """The group effects integrate out, which leaves one dimension for quadrature."""
+    rng = np.random.default_rng(0)
+    groups, each = 40, 25
+    group = np.repeat(np.arange(groups), each)
+    y = rng.normal(rng.normal(0, 0.4, groups)[group])
+    with pm.Model(coords={"row": np.arange(y.size)}) as model:
+        effect = pm.Normal("effect", 0, pm.HalfNormal("tau"), shape=groups)
+        pm.Normal("y", effect[group], observed=y, dims="row")
+    idata = sample(model, batch_dim="row", batch_size=100, **DEFAULTS)
+
+    tau = np.linspace(1e-3, 2, 4000)[:, None]
+    means, variance = y.reshape(groups, each).mean(1), tau**2 + 1 / each
+    weight = special.softmax(
+        -(tau[:, 0] ** 2 + (means**2 / variance + np.log(variance)).sum(1)) / 2
+    )
+    shrinkage = tau**2 / variance
+    first = weight @ np.hstack([tau, shrinkage * means])
+    second = weight @ np.hstack([tau**2, (shrinkage * means) ** 2 + shrinkage / each])
+    draws = np.hstack([pooled(idata, "tau"), pooled(idata, "effect")])
+    assert_matches(draws, first, np.sqrt(second - first**2))
+
+
+def test_skewed_rates_of_rare_groups():
+    """Some groups have two rows in 3,000, so uniform batches would seldom see them."""
+    rng = np.random.default_rng(0)
+    group = np.repeat(np.arange(8), [2, 2, 3, 5, 10, 78, 900, 2000])
+    y = rng.poisson(2.0, group.size)
+    with pm.Model(coords={"row": np.arange(y.size)}) as model:
+        pm.Poisson("y", pm.Gamma("rate", 2, 1, shape=8)[group], observed=y, dims="row")
+    idata = sample(model, batch_dim="row", batch_size=50, **DEFAULTS)
+    shape, rate = 2 + np.bincount(group, y), 1 + np.bincount(group)
+    assert_matches(pooled(idata, "rate"), shape / rate, np.sqrt(shape) / rate)
+    assert idata.sample_stats["n_steps"].max() < 100
