@@ -103,7 +103,7 @@ def _buckets(name: str, value: Any, size: int) -> TensorVariable:
     if known is None:
         valid = "int" in value.dtype
     else:
-        valid = np.all((known >= 0) & (known < size) & (known == np.floor(known)))
+        valid = bool(np.all((known >= 0) & (known < size) & (known == np.floor(known))))
     if not valid:
         raise ValueError(f"{name} must hold integers from 0 to output_dim - 1 = {size - 1}.")
     return value.astype("int64") if known is None else pt.constant(known.astype("int64"))

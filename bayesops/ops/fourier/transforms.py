@@ -103,7 +103,7 @@ def irfft(
         return real_signal(re, im, 2 * (lengths(re)[axes[-1]] - 1), axes, norm, device)
     sizes = [
         n if isinstance(n, TensorVariable) else positive_integer("Each length in s", n)
-        for n in (s if isinstance(s, Sequence) or getattr(s, "ndim", 0) else [s])
+        for n in (s if isinstance(s, Sequence) or (hasattr(s, "ndim") and s.ndim) else [s])
     ]
     if len(sizes) != len(axes):
         raise ValueError(

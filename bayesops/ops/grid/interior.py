@@ -23,7 +23,7 @@ def locate(
     places: ndarray,
     fractions: ndarray,
     others: ndarray,
-) -> tuple[int, int]:
+) -> tuple[np.intp, np.intp]:
     """Count the interior points and the others, less those that touch no pixel if `skip_outside`.
 
     An interior point gets its index and its first pixel's offset in a row of `places`, and its
