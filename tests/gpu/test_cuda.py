@@ -39,6 +39,11 @@ def test_the_device_tests_pass_through_pycuda(environment_with):
         "only_reshapes",
         "second_derivatives",
         "spawn",
+        "vectorising",
+        "fill_a_card",
+        "observed_counts",
+        "device_error_stops",
+        "errors_at_the_start",
     )
     process = run_python(
         *("-m", "pytest", "-q", "-p", "no:cacheprovider", "--tb=short", *files),
