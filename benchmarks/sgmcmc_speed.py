@@ -1,7 +1,7 @@
 """Stochastic-gradient samplers against BlackJAX and nutpie, on a large logistic regression.
 
 Run with `python -m benchmarks.sgmcmc_speed [blackjax] [nutpie]`. Everything runs on one core.
-The comparison with nutpie takes about five minutes.
+The comparison with nutpie takes about six minutes.
 """
 
 from benchmarks.harness import one_core, print_table  # isort: skip

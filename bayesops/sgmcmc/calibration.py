@@ -12,6 +12,7 @@ from bayesops.sgmcmc.preconditioners import colour, force
 from bayesops.sgmcmc.target import Target
 
 _POWER_ITERATIONS = 8
+_SHIFT_OF_SCALE = 0.15  # in posterior sds, were the scale fixed by those parameters alone
 
 
 class Noise(NamedTuple):
@@ -117,6 +118,16 @@ def quiet_step(step: float, friction: float, noise: Noise, allowance: float) -> 
     while added_variance(step, friction, noise.largest) > allowance:
         step *= 0.97
     return step
+
+
+def cool_step(step: float, friction: float, noise: Noise, size: int) -> float:
+    """Shorten a step until a scale that is shared by `size` parameters is not pushed up.
+
+    Such a scale is known to one part in sqrt(2 size), so it feels even a slight widening of
+    all of them.
+    """
+    on_average = Noise(noise.mean, noise.mean)
+    return quiet_step(step, friction, on_average, _SHIFT_OF_SCALE / math.sqrt(size / 2))
 
 
 def sd_inflation(step: float, friction: float, noise: Noise, thermostat: bool) -> float:

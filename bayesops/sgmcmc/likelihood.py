@@ -150,22 +150,18 @@ def _split_minibatches(
                 "Give them the same number, and at least one."
             )
         n_rows[call], sizes[call] = len(arrays[0]), shape_of(node.outputs[0], {})[0]
-        # An axis of length 1 would pass for a broadcast one.
-        rows = np.random.default_rng(0).integers(n_rows[call], size=max(2, sizes[call]))
+        if sizes[call] < 2:
+            raise InputError(
+                "A pm.Minibatch of one row cannot be told from a broadcast axis. "
+                "Use a batch_size of 2 or more, or the full data with batch_dim."
+            )
+        rows = np.random.default_rng(0).integers(n_rows[call], size=sizes[call])
         for output, array in zip(node.outputs[:-1], arrays, strict=True):
             sample = array[rows]
             stand_in = pt.tensor("pm.Minibatch", dtype=output.dtype, shape=sample.shape)
             stand_ins[output], full_data[stand_in], known[stand_in] = stand_in, array, sample
 
-    try:
-        frozen = freeze(graphs, inputs | stand_ins, known)
-    except (ValueError, AssertionError) as error:
-        if min(sizes.values()) > 1:
-            raise
-        raise InputError(
-            "In this model a pm.Minibatch of one row cannot be told from a broadcast axis. "
-            "Use a batch_size of 2 or more."
-        ) from error
+    frozen = freeze(graphs, inputs | stand_ins, known)
     terms = dict(zip((factor.name for factor in factors), frozen, strict=True))
     selector = RowSelector(count, known, full_data)
     longest = max(n_rows.values())
@@ -178,13 +174,13 @@ def _split_minibatches(
             continue
         axis = _total_size_axis(model, factor, len(own))
         (call,) = own
-        if shape_of(term, known)[axis : axis + 1] != (max(2, sizes[call]),):
+        if shape_of(term, known)[axis : axis + 1] != (sizes[call],):
             raise InputError(
                 f"Cannot batch '{factor.name}': its rows are not independent, or total_size "
                 f"refers to another axis than pm.Minibatch does. {_NO_BATCHES}"
             )
         # PyMC has scaled the term by total_size / batch size; a row's share is 1 / rows.
-        share = max(2, sizes[call]) / n_rows[call]
+        share = sizes[call] / n_rows[call]
         if n_rows[call] < longest:
             # A shorter data set is repeated down the table, and its copies share one weight.
             source_row = np.arange(longest) % n_rows[call]

@@ -195,9 +195,12 @@ class Tuner:
         def quiet(step: float) -> float:
             estimator = self._chosen_estimator(control_variates)
             noise = calibration.gradient_noise(target, estimator, factor, points, rng)
-            return calibration.quiet_step(
-                step, friction, noise, _NOISE_IN_PILOTS if pilot else allowance
-            )
+            if pilot:
+                return calibration.quiet_step(step, friction, noise, _NOISE_IN_PILOTS)
+            step = calibration.quiet_step(step, friction, noise, allowance)
+            if self.gaussian:
+                return step
+            return calibration.cool_step(step, friction, noise, target.size)
 
         def stable() -> float:
             curvature = calibration.curvatures(

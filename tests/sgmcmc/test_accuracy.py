@@ -19,16 +19,19 @@ def test_published_posteriors(shared, name, batch_size):
     assert_matches(draws, *sgmcmc_models.published_reference(shared / "data" / name))
 
 
-def test_a_hierarchical_model_with_no_mode():
-    """The group effects integrate out, which leaves one dimension for quadrature."""
+@pytest.mark.parametrize("groups, each, options", [(40, 25, DEFAULTS), (1100, 12, {})])
+def test_a_hierarchical_model_with_no_mode(groups, each, options):
+    """The group effects integrate out, which leaves one dimension for quadrature.
+
+    With many groups, tau feels gradient noise that is too slight to show in any one effect.
+    """
     rng = np.random.default_rng(0)
-    groups, each = 40, 25
     group = np.repeat(np.arange(groups), each)
     y = rng.normal(rng.normal(0, 0.4, groups)[group])
     with pm.Model(coords={"row": np.arange(y.size)}) as model:
         effect = pm.Normal("effect", 0, pm.HalfNormal("tau"), shape=groups)
         pm.Normal("y", effect[group], observed=y, dims="row")
-    idata = sample(model, batch_dim="row", batch_size=100, **DEFAULTS)
+    idata = sample(model, batch_dim="row", batch_size=400, **options)
 
     tau = np.linspace(1e-3, 2, 4000)[:, None]
     means, variance = y.reshape(groups, each).mean(1), tau**2 + 1 / each
