@@ -56,7 +56,10 @@ def rnamix() -> Rows:
     yield "rnamix: coverage of the design, without anchors", covered(result, truth).mean(), ""
     yield convergence("rnamix", result)
 
-    held_out = truth[::4]
+
+def rnamix_apply() -> Rows:
+    counts, sheet, truth = real_cohort("rnamix")
+    result, held_out = fit(counts, sheet), truth[::4]
     earlier = fit(counts, sheet[~sheet["sample"].isin(held_out.index)])
     scores = bo.apply(earlier, counts[held_out.index], random_seed=1, progressbar=False)
     difference = rmse(column(scores, "mean", held_out), column(result, "mean", held_out))
@@ -192,6 +195,7 @@ def simulated_tumours() -> Rows:
 
 CHECKS = (
     rnamix,
+    rnamix_apply,
     rnamix_known,
     seqc,
     seqc_known,

@@ -72,6 +72,7 @@ def ess() -> None:
         smallest = float(az.ess(posterior["proportion"]).min())
         steps = float(trace["sample_stats"]["n_steps"].mean())
         rows.append([name, seconds, steps, smallest, smallest / seconds])
+        print(*rows[-1], file=sys.stderr, flush=True)
     header = [
         "Model",
         "CPU seconds",

@@ -54,7 +54,11 @@ class _Reference:
 def _reference(result: Deconvolution, genes: np.ndarray, seed: int) -> _Reference:
     design, pilot = result._design, result._design.pilot
     draws = checks.some_draws(result.idata["posterior"].to_dataset(), _FIT_DRAWS)
-    profiles = np.exp(draws["log_profile"].to_numpy()[:, :, genes].astype(float))
+    logs = draws["log_profile"].to_numpy()[:, :, genes].astype(float)
+    # Scaling a profile up and its abundances down changes nothing, so that is no error.
+    level = np.median(logs - logs.mean(axis=0), axis=2)
+    draws = draws.assign(reads_per_abundance=draws["reads_per_abundance"] * np.exp(-level))
+    profiles = np.exp(logs - level[:, :, None])
     mean = profiles.mean(axis=0)
     point = replace(
         pilot.of_samples(slice(0)),
@@ -127,7 +131,7 @@ def _draw_sample(
     picks = rng.integers(shifts.shape[1], size=total)
     score = checks.fit_scores(mode, counts[None])[0]
     return (
-        abundance * np.exp(-shifts.T[picks]),
+        np.abs(abundance - np.exp(mode.abundance) * shifts.T[picks]),
         picks,
         scale.scatter_noise(rng, abundance.shape),
         score,

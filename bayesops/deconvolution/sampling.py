@@ -110,13 +110,9 @@ def _advi(model: pm.Model, seed: int, draws: int, advance: Callable[[int], None]
             callbacks=[anneal],
             progressbar=False,
         )
-    rng, mean, sd = np.random.default_rng(seed), fit.mean_data, fit.std_data
-    return [
-        Chain(
-            {name: rng.normal(mean[name], sd[name], (draws, *mean[name].shape)) for name in mean},
-            {},
-        )
-    ]
+    white = np.random.default_rng(seed).normal(fit.mean.eval(), fit.std.eval(), (draws, fit.ddim))
+    layout = fit.groups[0].ordering.values()
+    return [Chain({n: white[:, part].reshape(draws, *shape) for n, part, shape, _ in layout}, {})]
 
 
 def model_draws(

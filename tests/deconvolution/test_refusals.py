@@ -35,7 +35,12 @@ def with_cell(table, row, column, value):
         (None, COHORT.samples[:4], ["--unknown", "x"], ["sheet.csv", "no pure sample"]),
         (None, COHORT.samples[2:6], ["--unknown", "x"], ["sheet.csv", "2 mixture(s)"]),
         (None, None, ["--unknown", "A"], ["'A'", "has pure samples in"]),
-        (None, COHORT.samples.assign(known_c=0.5), [], ["sheet.csv", "known_c", "--unknown c"]),
+        (
+            None,
+            COHORT.samples.assign(known_c=[0.5] + [None] * 7),
+            [],
+            ["sheet.csv", "known_c", "--unknown c"],
+        ),
         (None, None, ["--markers", "human"], ["counts.csv", "0 of the", "same kind of id"]),
         (None, None, ["--markers", "missing.csv"], ["missing.csv"]),
         (None, None, ["--draws", "0"], ["--draws", "10 or more"]),

@@ -36,7 +36,11 @@ def result():
     )
 
     def extend(model):
-        pm.Normal("mean_purity", model["proportion"][:, 0].mean(), 0.01)
+        pm.Normal(
+            "mean_purity",
+            model["proportion"][:, model.coords["source"].index("tumor")].mean(),
+            0.01,
+        )
 
     return bo.deconvolve(
         COHORT.counts,
