@@ -29,19 +29,13 @@ class Evidence(StrEnum):
 
 
 @dataclass(frozen=True, eq=False)
-class Cohort:
-    counts: np.ndarray  # (genes, samples), as read: it may be large, so it is never copied
-    genes: pd.Index
+class Roles:
+    """Which samples are mixtures, and what defines each source."""
+
     samples: pd.Index
-    totals: np.ndarray  # (samples,)
     sources: pd.Index
     evidence: tuple[Evidence, ...]
     pure_source: np.ndarray  # (samples,): a source's position, or MIXTURE
-    marker_source: np.ndarray  # (genes,): a source's position, or -1
-    estimates: np.ndarray  # (mixtures, sources), NaN for gaps
-    known: np.ndarray  # likewise
-    notes: tuple[str, ...]
-    files: tuple[str, ...]
 
     @property
     def is_mixture(self) -> np.ndarray:
@@ -53,6 +47,18 @@ class Cohort:
 
     def defined_by(self, evidence: Evidence) -> np.ndarray:
         return np.array([kind is evidence for kind in self.evidence])
+
+
+@dataclass(frozen=True, eq=False)
+class Cohort(Roles):
+    counts: np.ndarray  # (genes, samples), as read: it may be large, so it is never copied
+    genes: pd.Index
+    totals: np.ndarray  # (samples,)
+    marker_source: np.ndarray  # (genes,): a source's position, or -1
+    estimates: np.ndarray  # (mixtures, sources), NaN for gaps
+    known: np.ndarray  # likewise
+    notes: tuple[str, ...]
+    files: tuple[str, ...]
 
     def gene_chunks(self) -> Iterator[slice]:
         """Equal stretches, long enough to fit a dispersion trend to."""

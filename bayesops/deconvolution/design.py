@@ -7,7 +7,7 @@ import pandas as pd
 import xarray as xr
 
 from bayesops._errors import InputError
-from bayesops.deconvolution.cohort import MIXTURE, Cohort, Evidence
+from bayesops.deconvolution.cohort import Cohort, Evidence, Roles
 from bayesops.deconvolution.genes import choose_genes
 from bayesops.deconvolution.pilot import fit_pilot
 from bayesops.deconvolution.point import Point
@@ -32,29 +32,16 @@ _PILOT_AXES = {
 
 
 @dataclass(frozen=True, eq=False)
-class Design:
-    samples: pd.Index  # the mixtures, then the pure samples
+class Design(Roles):
+    """Its samples are the mixtures, then the pure samples."""
+
     genes: pd.Index
-    sources: pd.Index
-    evidence: tuple[Evidence, ...]
     counts: np.ndarray
     totals: np.ndarray  # over all genes, chosen or not
-    pure_source: np.ndarray
     centre: np.ndarray
     estimates: np.ndarray
     known: np.ndarray
     pilot: Point
-
-    @property
-    def is_mixture(self) -> np.ndarray:
-        return self.pure_source == MIXTURE
-
-    @property
-    def mixtures(self) -> pd.Index:
-        return self.samples[self.is_mixture]
-
-    def defined_by(self, evidence: Evidence) -> np.ndarray:
-        return np.array([kind is evidence for kind in self.evidence])
 
     @property
     def coords(self) -> dict[str, list[str]]:

@@ -12,7 +12,6 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 from pytensor.graph.replace import graph_replace
-from scipy.special import softmax
 
 from bayesops.deconvolution.cohort import Evidence
 from bayesops.deconvolution.design import Design
