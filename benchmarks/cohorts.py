@@ -30,7 +30,7 @@ def classical(
     ]
     profiles = np.array([profile / profile.sum() for profile in pooled])
     mixtures = counts[truth.index].to_numpy(float).T
-    mixtures /= mixtures.sum(axis=1, keepdims=True)
+    mixtures = mixtures / mixtures.sum(axis=1, keepdims=True)
     squares = np.array([nnls(profiles.T, mixture)[0] for mixture in mixtures])
     weights = np.full(squares.shape, 1 / len(profiles))
     for _ in range(500):
