@@ -58,7 +58,9 @@ def check_fit(design: Design, posterior: xr.Dataset, seed: int) -> tuple[pd.Data
     """The fit table, and summaries of observed and replicated counts of the mixtures."""
     rng, draws = np.random.default_rng(seed), some_draws(posterior, _REPLICATES)
     rows = spread(np.flatnonzero(design.is_mixture), _CHECKED_SAMPLES)
-    edges = np.linspace(0, np.log10(design.counts[rows].max() + 1) * 1.05, _BINS + 1)
+    # Edges lie between whole counts, or the lowest bins would be empty by turns.
+    edges = np.geomspace(1, 2 * design.counts[rows].max() + 2, _BINS + 1)
+    edges = np.log10(np.unique(edges.round()) - 0.5)
     depth = design.totals[rows, None] / np.median(design.totals[rows])
 
     def statistics(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
