@@ -48,7 +48,8 @@ def show(result: Any, output: str, truth: Any = None) -> None:
         )
         inside = ((table["lower"] <= true) & (true <= table["upper"])).sum()
         console.print(f"{inside} of the {len(true)} intervals hold the truth; about 90% should.")
-    console.print(_plain(f"\n{result.unit} {result.scale}"))
+    console.print()
+    console.print(_plain(f"{result.unit} {result.scale}"))
     console.print(
         _plain(result.run["convergence"], "green" if result.run.get("converged") else "yellow")
     )
