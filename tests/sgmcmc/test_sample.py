@@ -131,6 +131,15 @@ def test_schedules_set_the_step_size(model):
     assert np.flatnonzero(np.diff(steps("cyclical")) > 0).tolist() == [24, 49, 74]
 
 
+@pytest.fixture
+def interruptible():
+    """A process started in the background inherits an order to ignore Ctrl-C."""
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, inherited)
+
+
+@pytest.mark.usefixtures("interruptible")
 @pytest.mark.parametrize("cores", [1, 2])
 def test_ctrl_c_returns_the_draws_so_far(model, monkeypatch, cores):
     whole = sample(model, 20_000, tune=0, **BATCHES).posterior["beta"].values
