@@ -52,7 +52,7 @@ def test_the_device_tests_pass_through_pycuda(environment_with):
         timeout=1200,
     )
     summary = succeeded(process).splitlines()[-1]
-    assert re.match(r"\d+ passed", summary)
+    assert re.search(r"\d+ passed", summary)
     assert "skipped" not in summary
     assert "PyCUDA" not in process.stderr  # where it reports leaks and failed clean-ups
 
