@@ -235,6 +235,25 @@ def store(typing_context: Any, array: Any, index: Any, vector: Any) -> Any:
     return types.void(array, index, vector), codegen
 
 
+@intrinsic
+def prefetch(typing_context: Any, array: Any, index: Any) -> Any:
+    """Start fetching the cache line of `array[index]`. Past the array's end it does no harm."""
+    if not _indexes(array, index):
+        return None
+
+    def codegen(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        span = _Span(context, builder, signature, values, 1)
+        to_read, keep, is_data = INDEX(0), INDEX(3), INDEX(1)
+        arguments = [builder.bitcast(span.pointer, cgutils.voidptr_t), to_read, keep, is_data]
+        kind = ir.FunctionType(ir.VoidType(), [argument.type for argument in arguments])
+        builder.call(
+            cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0"), arguments
+        )
+        return context.get_dummy_value()
+
+    return types.void(array, index), codegen
+
+
 def _whole_span(context: Any, builder: Any, signature: Any, values: Any, width: int) -> _Span:
     span = _Span(context, builder, signature, values, width)
     if context.enable_boundscheck:

@@ -1,4 +1,4 @@
-"""Branch-free exp, log, lgamma and digamma, for numbers and vectors in kernels.
+"""Branch-free exp, log, lgamma and the parts of digamma, for numbers and vectors in kernels.
 
 Numba's own versions are calls into the C library, one element at a time. The polynomials are
 Chebyshev fits, and the series are Stirling's.
@@ -135,14 +135,4 @@ def lgamma(x: Lanes) -> Lanes:
     value = (shifted - 0.5).fma(log(shifted) - 1.0, lgamma_series(1.0 / shifted))
     value = value + (0.5 * math.log(2 * math.pi) - 0.5)
     value = value - log(small.select(rising_factorial(x)[0], 1.0))
-    return (x < 0.0).select(math.nan, value)
-
-
-@lanewise
-def digamma(x: Lanes) -> Lanes:
-    """For x >= 0. Near its zero at 1.46 the error is absolute, about 1e-15."""
-    small = x < SHIFT
-    shifted = small.select(x + SHIFT, x)
-    product, slope = rising_factorial(x)
-    value = log(shifted) + digamma_series(1.0 / shifted) - small.select(slope / product, 0.0)
     return (x < 0.0).select(math.nan, value)

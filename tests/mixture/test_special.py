@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from bayesops._cpu import special
-from bayesops._cpu.simd import WIDE, load, store
+from bayesops._cpu.simd import WIDE, lanewise, load, store
 
 EPS = np.finfo(float).eps
 RNG = np.random.default_rng(0)
@@ -15,6 +15,16 @@ POSITIVE = np.concatenate(
 )
 POSITIVE = np.append(POSITIVE, [5e-324, 2.3e-308, 1, 2, np.nextafter(8, 0), 8, 1.79e308])
 LOGITS = np.concatenate([RNG.uniform(-750, 712, 800), RNG.normal(0, 1, 400), [0, 709.78, -745]])
+
+
+@lanewise
+def digamma(x):
+    """From the parts that the likelihood combines in its own way."""
+    small = x < special.SHIFT
+    shifted = small.select(x + special.SHIFT, x)
+    product, slope = special.rising_factorial(x)
+    series = special.log(shifted) + special.digamma_series(1.0 / shifted)
+    return series - small.select(slope / product, 0.0)
 
 
 def apply(function, x):
@@ -45,7 +55,7 @@ def within(x, low, high):
         (special.fast_log, mp.log, within(POSITIVE, 1e-307, 1e307), 3 * EPS, 0),
         (special.fast_log1p, mp.log1p, within(POSITIVE, 1e-307, 1e307), 3 * EPS, 0),
         (special.lgamma, mp.loggamma, POSITIVE, 4 * EPS, 2e-14),
-        (special.digamma, mp.digamma, POSITIVE, 4 * EPS, 4e-15),
+        (digamma, mp.digamma, POSITIVE, 4 * EPS, 4e-15),
     ],
     ids=lambda value: getattr(value, "__name__", ""),
 )
@@ -62,7 +72,6 @@ def test_matches_mpmath(function, oracle, x, relative, absolute):
         (special.fast_exp, [0, 1, np.inf, np.nan]),
         (special.log, [np.nan, -np.inf, np.inf, np.nan]),
         (special.lgamma, [np.nan, np.inf, np.inf, np.nan]),
-        (special.digamma, [np.nan, -np.inf, np.inf, np.nan]),
     ],
 )
 def test_special_values(function, expected):

@@ -20,6 +20,7 @@ from bayesops._cpu.simd import (
     load,
     load_padded,
     load_whole,
+    prefetch,
     store,
     store_whole,
     total,
@@ -166,11 +167,12 @@ def _fill_tile(problem: Problem, block: Block, s: int, i: int, row: int, start: 
 
 
 @stage
-def _multinomial_tile(tile: np.ndarray, u: np.ndarray) -> Any:
+def _multinomial_tile(tile: np.ndarray, u: np.ndarray, next_counts: np.ndarray) -> Any:
     """Sum c log w, and u. Of a tile of the block's u, it writes to every element."""
     octaves, alarm, logp = full(0.0, PAIR), full(0.0, PAIR), full(0.0, WIDE)
     for n in range(0, len(u), PAIR):
         c, w = load_whole(tile, _C + n, PAIR), load_whole(tile, _W + n, PAIR)
+        prefetch(next_counts, n)
         k, ratio = _log_parts(w)
         slope = c / w
         store_whole(u, n, slope)
@@ -185,12 +187,18 @@ def _multinomial_tile(tile: np.ndarray, u: np.ndarray) -> Any:
 
 @stage
 def _overdispersed_tile(
-    tile: np.ndarray, u: np.ndarray, exposure: float, phi: np.ndarray, size: np.ndarray
+    tile: np.ndarray,
+    u: np.ndarray,
+    next_counts: np.ndarray,
+    exposure: float,
+    phi: np.ndarray,
+    size: np.ndarray,
 ) -> Any:
     """Sum the terms with x, and u. Leaves r log(1 + x) in the tile."""
     octaves, alarm, loss = full(0.0, PAIR), full(0.0, PAIR), full(0.0, WIDE)
     for n in range(0, len(u), PAIR):
         c, w = load_whole(tile, _C + n, PAIR), load_whole(tile, _W + n, PAIR)
+        prefetch(next_counts, n)
         mean = w * exposure
         x = mean * load_whole(phi, n, PAIR)
         t = x + 1.0
@@ -215,10 +223,12 @@ def _overdispersed_tile(
 def _noise_tile(problem: Problem, block: Block, s: int, i: int, start: int) -> Any:
     """The log-determinant is a multinomial's terms with a count of one for every gene."""
     tile, table, u = block.tile, block.dispersion_table, block.u[i, start : start + TILE]
+    # The next tile, or the next row, arrives from memory while this one keeps the processor busy.
+    next_counts = problem.counts[s, start + TILE :]
     logp, alarm = 0.0, 0.0
     if problem.overdispersed:
         phi, size = table[PHI, start:], table[SIZE, start:]
-        logp, alarm = _overdispersed_tile(tile, u, problem.exposure[s], phi, size)
+        logp, alarm = _overdispersed_tile(tile, u, next_counts, problem.exposure[s], phi, size)
         for n in range(0, len(u) if problem.wanted & DISPERSION else 0, WIDE):
             w, up = load_whole(tile, _W + n, WIDE), load_whole(tile, _UP + n, WIDE)
             store_whole(block.dispersion_slope, start + n, fma(load_whole(u, n, WIDE), w, up))
@@ -229,7 +239,7 @@ def _noise_tile(problem: Problem, block: Block, s: int, i: int, start: int) -> A
         for n in range(len(counts)):
             counts[n] = 1.0 if problem.overdispersed else counts[n] + 1.0
     target = tile[_DOWN : _DOWN + len(u)] if problem.overdispersed else u
-    sums = _multinomial_tile(tile, target)
+    sums = _multinomial_tile(tile, target, next_counts)
     for n in range(len(u) if problem.overdispersed else 0):
         u[n] += target[n]
     return logp + sums[0], alarm + sums[1]
