@@ -37,6 +37,13 @@ def covered(result: Any, truth: pd.DataFrame) -> np.ndarray:
     return ((lower <= truth) & (truth <= upper)).to_numpy().ravel()
 
 
+def coverage(name: str, hits: list[np.ndarray]) -> Rows:
+    rates = np.mean(hits, axis=1)
+    yield f"{name}: coverage", rates.mean(), "0.85 to 0.95"
+    yield f"{name}: its standard error", rates.std(ddof=1) / np.sqrt(len(rates)), ""
+    yield f"{name}: by cohort", " ".join(f"{rate:.2f}" for rate in rates), ""
+
+
 def convergence(name: str, result: Any, target: str = "1.01, 400, 0") -> tuple[str, str, str]:
     table, diverging = result.proportions, result.idata["sample_stats"]["diverging"]
     figures = f"{table['r_hat'].max():.3f}, {table['ess_bulk'].min():.0f}, {int(diverging.sum())}"
@@ -56,10 +63,7 @@ def rnamix() -> Rows:
     yield "rnamix: coverage of the design, without anchors", covered(result, truth).mean(), ""
     yield convergence("rnamix", result)
 
-
-def rnamix_apply() -> Rows:
-    counts, sheet, truth = real_cohort("rnamix")
-    result, held_out = fit(counts, sheet), truth[::4]
+    held_out = truth[::4]
     earlier = fit(counts, sheet[~sheet["sample"].isin(held_out.index)])
     scores = bo.apply(earlier, counts[held_out.index], random_seed=1, progressbar=False)
     difference = rmse(column(scores, "mean", held_out), column(result, "mean", held_out))
@@ -104,16 +108,16 @@ def seqc_known() -> Rows:
 
 def _lusc(name: str, markers: str | None, target: str) -> Rows:
     counts, sheet, truth = real_cohort("lusc")
-    start = time.perf_counter()
+    start = time.process_time()
     result = fit(counts, sheet, unknown="tumor", markers=markers)
-    minutes = (time.perf_counter() - start) / 60
+    minutes = (time.process_time() - start) / 60
     result.proportions = result.proportions.query("source == 'tumor'")
     purity = result.proportions.set_index("sample")["mean"]
     yield f"{name}: r with ABSOLUTE", purity.corr(truth["absolute"]), target
     # Modelling choices were compared on the even rows of the truth, so the odd rows are the test.
     yield f"{name}: r in the held-out half", purity.corr(truth["absolute"][1::2]), ""
     yield convergence(name, result, "1.02")
-    yield f"{name}: minutes", minutes, "10"
+    yield f"{name}: CPU minutes", minutes, "20: ten on two cores"
     yield f"{name}: peak GB so far", resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6, "4"
 
 
@@ -137,13 +141,14 @@ def lusc_normals() -> Rows:
     counts, sheet, _ = real_cohort("lusc")
     disguised = sheet["sample"][sheet["source"] == "normal"][::4]
     sheet.loc[disguised.index, "source"] = None
-    table = fit(counts, sheet, unknown="tumor", markers="human").proportions
-    tumour = table[table["source"] == "tumor"].set_index("sample")["mean"]
+    result = fit(counts, sheet, unknown="tumor", markers="human")
+    tumour = result.proportions.query("source == 'tumor'").set_index("sample")["mean"]
     yield (
         "lusc: median tumour fraction of normals passed off as mixtures",
         tumour[disguised].median(),
         "0.1",
     )
+    yield convergence("the same", result, "")
 
 
 def simulated() -> Rows:
@@ -158,12 +163,13 @@ def simulated() -> Rows:
             seed=seed,
         )
         hits.append(covered(fit(cohort.counts, cohort.samples), cohort.truth))
-    yield "8 simulated cohorts: coverage", np.concatenate(hits).mean(), "0.85 to 0.95"
+    yield from coverage("8 simulated cohorts", hits)
 
 
 def simulated_tumours() -> Rows:
+    """A cohort's intervals all rest on its few anchors, so coverage needs many cohorts."""
     hits, errors, anchors = [], [], 5
-    for seed in range(8):
+    for seed in range(24):
         cohort = simulate_cohort(
             sources=("tumor", "normal"),
             mixtures=40,
@@ -185,17 +191,12 @@ def simulated_tumours() -> Rows:
         )
         errors.append([rmse(estimate, true) for estimate in estimates])
     inferred, bulk = np.mean(errors, axis=0)
-    yield (
-        "8 simulated tumour cohorts, 5 known: coverage",
-        np.concatenate(hits).mean(),
-        "0.85 to 0.95",
-    )
+    yield from coverage("24 simulated tumour cohorts, 5 known", hits)
     yield "the same: RMSE of the tumour's log2 expression", inferred, f"under the bulk's {bulk:.3f}"
 
 
 CHECKS = (
     rnamix,
-    rnamix_apply,
     rnamix_known,
     seqc,
     seqc_known,
