@@ -15,6 +15,8 @@ from pytensor.tensor.random.type import RandomType
 from pytensor.tensor.shape import Shape, Shape_i
 from pytensor.tensor.type import DenseTensorType
 
+from bayesops.ops._layout import Length
+
 Values = dict[Variable, Any]
 
 
@@ -97,6 +99,8 @@ def _freeze_node(node: Apply, inputs: list[Variable], known: Values) -> list[Var
     if isinstance(op, Shape | Shape_i):
         shape = shape_of(inputs[0], known)
         return [constant(shape if isinstance(op, Shape) else shape[op.i], node.outputs[0])]
+    if isinstance(op, Length):
+        return [constant(shape_of(inputs[0], known)[op.axis], node.outputs[0])]
     if all(isinstance(source, Constant) for source in inputs):
         values = _run(node, [source.data for source in inputs])
         return [constant(*pair) for pair in zip(values, node.outputs, strict=True)]

@@ -2,7 +2,8 @@
 
 Selecting rows is pushed back through the graph, op by op, until it reaches the data. That
 finds the arrays to batch, and along which axis, even where they carry no dims. It fails
-exactly where one row's result needs another row.
+exactly where one row's result needs another row. A reshape may merge the rows with the axes
+after them, so along an axis each row owns a stretch of one or more entries.
 """
 
 import itertools
@@ -22,6 +23,7 @@ from pytensor.tensor.shape import Reshape, SpecifyShape
 from pytensor.tensor.special import LogAddExp, XLog1PY, XLogY
 from pytensor.tensor.type import DenseTensorType
 
+from bayesops.ops._layout import Fold, Unfold
 from bayesops.sgmcmc.graphs import Values, constant, evaluate, freeze, is_array, rebuild, shape_of
 
 # What becomes of one input of an op: an axis to take rows from, or one of these.
@@ -56,9 +58,12 @@ class RowSelector:
         self._known = known
         self._minibatches = minibatches
         self._taken: dict[tuple[Variable, int], Variable] = {}
+        self._rows = 0
 
     def select(self, variable: Variable, axis: int) -> Variable:
         """The batch version of a variable whose rows lie along `axis`."""
+        if (rows := shape_of(variable, self._known)[axis]) != self._rows:
+            self._rows, self._taken = rows, {}
         batch = self._take(variable, axis)
         per_row = {source for source, _ in self._taken if not is_array(source)}
         if per_row.union(self._minibatches).intersection(ancestors([batch])):
@@ -70,6 +75,10 @@ class RowSelector:
         batch = pt.tensor(dtype=data.dtype.name, shape=(None, *data.shape[1:]))
         self.columns.append(Column(data, batch))
         return pt.moveaxis(batch, 0, axis)
+
+    def _in_batch(self, length: int) -> Variable:
+        """What becomes of the length of an axis that holds the rows."""
+        return self._count if length == self._rows else self._count * (length // self._rows)
 
     def _take(self, variable: Variable, axis: int) -> Variable:
         if (variable, axis) not in self._taken:
@@ -88,28 +97,28 @@ class RowSelector:
                 f"it needs one value of '{variable.name}' per row, and only data can be batched"
             )
         rows = np.moveaxis(variable.data, axis, 0)
+        shape = (self._in_batch(len(rows)), *rows.shape[1:])
         if (rows[:8] == rows[0]).all() and (rows == rows[0]).all():
-            same = pt.broadcast_to(constant(rows[0], variable), (self._count, *rows.shape[1:]))
-            return pt.moveaxis(same, 0, axis)
+            return pt.moveaxis(pt.broadcast_to(constant(rows[0], variable), shape), 0, axis)
         if self._minibatches:
             raise NotRowwiseError("some of its per-row data do not come from pm.Minibatch")
-        return self.column(variable.data, axis)
+        if len(rows) == self._rows:
+            return self.column(variable.data, axis)
+        return pt.moveaxis(self.column(rows.reshape(self._rows, -1)).reshape(shape), 0, axis)
 
     def _take_output(self, variable: Variable, axis: int) -> Variable:
         node = variable.owner
         op, first = node.op, node.inputs[0]
-        shape = None
-        if isinstance(op, Alloc | Reshape):
-            shape = list(shape_of(variable, self._known))
         if isinstance(op, SpecifyShape):
             return self._take(first, axis)
         if isinstance(op, CheckAndRaise):
             length = shape_of(variable, self._known)[axis]
             conditions = [self._condition(check, length) for check in node.inputs[1:]]
             return op(self._take(first, axis), *conditions)
-        if shape is not None:
+        if isinstance(op, Alloc | Reshape | Fold | Unfold):
+            shape: list[Any] = list(shape_of(variable, self._known))
             source = self._reshaped_source(op, first, shape, axis)
-            shape[axis] = self._count
+            shape[axis] = self._in_batch(shape[axis])
             return pt.alloc(source, *shape) if isinstance(op, Alloc) else source.reshape(shape)
         inputs = [
             self._input(source, role)
@@ -121,8 +130,9 @@ class RowSelector:
         if role is _WHOLE:
             return source
         if role == _ROW_NUMBERS:
-            shape = [1 if length == 1 else self._count for length in source.data.shape]
-            return pt.arange(self._count, dtype="int64").reshape(shape)
+            count = self._in_batch(source.data.size)
+            shape = [1 if length == 1 else count for length in source.data.shape]
+            return pt.arange(count, dtype="int64").reshape(shape)
         return self._take(source, role)
 
     def _reshaped_source(self, op: Any, source: Variable, shape: list[int], axis: int) -> Variable:
@@ -131,7 +141,7 @@ class RowSelector:
             own = axis - (len(shape) - len(old))
             return source if own < 0 or old[own] == 1 else self._take(source, own)
         for own, length in enumerate(old):
-            if length == shape[axis] and math.prod(old[:own]) == math.prod(shape[:axis]):
+            if length % self._rows == 0 and math.prod(old[:own]) == math.prod(shape[:axis]):
                 return self._take(source, own)
         raise NotRowwiseError("a reshape mixes its rows with another axis")
 

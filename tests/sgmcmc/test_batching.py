@@ -18,6 +18,7 @@ rng = np.random.default_rng(0)
 X, Y = rng.normal(size=(N, 3)), rng.normal(size=N)
 SQUARE = rng.normal(size=(N, N))
 LABEL, COUNTS = rng.integers(3, size=N), rng.poisson(4, (N, 3))
+IMAGES = rng.normal(size=(N, 2, 3, 4))
 
 
 def observe(mean, sigma=1, name="y"):
@@ -79,6 +80,33 @@ def fused_count_mixture():
     )
 
 
+def observe_images(images):
+    observe(pt.tanh(images).sum(axis=tuple(range(1, images.ndim))))
+
+
+def reshapes_that_merge_rows_with_other_axes():
+    hidden = pt.tanh(pt.tensordot(IMAGES, pm.Normal("w", shape=(4, 2)), 1))
+    flat = hidden.reshape((-1, 2)) * np.arange(N * 6)[:, None] / 100
+    observe_images(flat.reshape((N, 3, 4)))
+
+
+def fourier_ops():
+    images = pm.Data("images", IMAGES) * pm.Normal("gain", shape=4)
+    images = bo.ops.circular_convolve(images, pm.Normal("kernel", shape=(3, 4)), axes=(2, 3))
+    images = bo.ops.laplacian_smooth(images, pm.HalfNormal("sigma"), axes=(1, 3))
+    re, im = bo.ops.fft(*bo.ops.rfft(images), axes=1)
+    observe_images(bo.ops.irfft(re, im, (2, 5), axes=(2, 3)))
+
+
+def image_ops():
+    theta = np.eye(2, 3) + Y[:, None, None] * pm.Normal("warp", shape=(2, 3))
+    images = bo.ops.grid_sample(IMAGES, bo.ops.affine_grid(theta, (N, 2, 2, 5)), "bicubic")
+    images = bo.ops.gaussian_rbf(images, pm.Normal("w", shape=(2, 3)), [-1.0, 0.0, 1.0], 1.0)
+    images = bo.ops.local_response_norm(images, 2, alpha=1.0)
+    observe_images(bo.ops.compact_bilinear_pooling(images, images, 8, sum_pool=True))
+    observe(bo.ops.compact_bilinear_pooling(images, images, 8)[:, 0, 1, 2], name="z")
+
+
 def build(definition):
     with pm.Model(coords={"row": np.arange(N), "term": np.arange(3)}) as model:
         definition()
@@ -109,6 +137,9 @@ def assert_same_density(target, reference):
         vectors_in_each_row,
         mixtures_and_censoring,
         fused_count_mixture,
+        reshapes_that_merge_rows_with_other_axes,
+        fourier_ops,
+        image_ops,
     ],
 )
 def test_batches_add_up_to_the_model(definition):
@@ -198,6 +229,10 @@ REFUSED_BY_DIMENSION = {
     "'y'.*not independent.*Cum": lambda: observe(pt.cumsum(X @ pm.Normal("beta", shape=3))),
     "'y'.*not independent.*Sort": lambda: observe(pt.sort(X @ pm.Normal("beta", shape=3))),
     "'y'.*not independent.*Softmax": lambda: observe(pm.math.softmax(Y * pm.Normal("b"), axis=0)),
+    "'y': a reshape mixes its rows": lambda: observe_images(
+        (X * pm.Normal("b")).reshape((3, N)).T
+    ),
+    "'y'.*not independent.*Fft": lambda: observe_images(bo.ops.fft(X * pm.Normal("b"), axes=0)[0]),
     "'y'.*not independent.*summary": summary_of_all_rows,
     "'y'.*not independent": recurrence,
     r"No observed variable.*\['y'\]": lambda: pm.Normal("y", pm.Normal("m"), observed=Y),
