@@ -27,10 +27,11 @@ def resolve_device(device: str | None) -> str:
 
 
 @contextmanager
-def use_device(device: str) -> Iterator[None]:
+def use_device(device: str | None) -> Iterator[None]:
     """Build the ops inside this block for `device`: "cpu", "cuda[:n]" or "opencl[:n]".
 
-    An op's own `device` argument wins over this, and this wins over `BAYESOPS_DEVICE`.
+    An op's own `device` argument wins over this, and this wins over `BAYESOPS_DEVICE`. None
+    keeps the device that is in force.
     """
     token = _default.set(resolve_device(device))
     try:
