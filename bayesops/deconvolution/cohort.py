@@ -70,12 +70,10 @@ class Cohort(Roles):
         return np.ascontiguousarray(self.counts[genes][:, samples].T, dtype=float)
 
 
-def assemble(
-    counts: Any, samples: Any, unknown: str | None, markers: Any, **reading: Any
-) -> Cohort:
+def assemble(counts: Any, samples: Any, unknown: str | None, markers: Any) -> Cohort:
     """Read whatever is still a file, and refuse a cohort that cannot be fitted."""
     sheet = io.read_samples(samples)
-    table, sheet = io.align_samples(io.read_counts(counts, **reading), sheet)
+    table, sheet = io.align_samples(io.read_counts(counts), sheet)
     files = [*table.attrs.get("files", ()), *_path(samples)]
     notes = [*table.attrs.get("notes", ()), *sheet.notes]
     counts_name = str(files[0]) if table.attrs.get("files") else "The counts"

@@ -8,6 +8,7 @@ import pymc as pm
 import xarray as xr
 from threadpoolctl import threadpool_limits
 
+from bayesops._cores import available_cores
 from bayesops._cpu.threads import num_threads, set_num_threads
 from bayesops._errors import InputError
 from bayesops.deconvolution import advice, cluster, record, sampling
@@ -128,7 +129,7 @@ def deconvolve(
         "tune": whole_number(tune, 10, "tune"),
         "chains": whole_number(chains, 1, "chains"),
     }
-    threads = sampling.available_cores() if threads is None else whole_number(threads, 1, "threads")
+    threads = available_cores() if threads is None else whole_number(threads, 1, "threads")
     seed, reporter = seed_from(random_seed), Reporter(progressbar)
     cohort = assemble(counts, samples, unknown, markers)
     device = _check_device(device)

@@ -1,6 +1,5 @@
 """Draw from the model: NUTS chains, here or on a Dask cluster, or ADVI for a quick look."""
 
-import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -27,10 +26,6 @@ _LARGE = ("log_profile", "latents", "scatter_noise")  # stored as float32
 class Chain:
     draws: dict[str, np.ndarray]
     stats: dict[str, np.ndarray]
-
-
-def available_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _run_chains(

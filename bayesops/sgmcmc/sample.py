@@ -1,7 +1,6 @@
 """Sample a PyMC model with stochastic gradients."""
 
 import logging
-import os
 import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -18,6 +17,7 @@ from rich import progress
 from threadpoolctl import threadpool_limits
 from xarray import DataTree
 
+from bayesops._cores import available_cores
 from bayesops._errors import InputError
 from bayesops.sgmcmc import diagnostics, results, schedules
 from bayesops.sgmcmc.chains import Chain, Run, run_together
@@ -125,7 +125,8 @@ def sample_sgmcmc(
     check_count("draws", draws)
     check_count("tune", tune, least=0)
     check_count("chains", chains)
-    cores = _count_cores(cores)
+    cores = available_cores() if cores is None else cores
+    check_count("cores", cores)
     timetable = _timetable(schedule, tune, draws, cycle_length, peak_temperature)
     variables = results.recorded_variables(model, var_names)
     point_rng, tuning_rng, check_rng, *chain_rngs = get_random_generator(
@@ -235,13 +236,6 @@ def _timetable(
         return first, second
     whole = (schedules.constant if kind == "constant" else schedules.decaying)(tune + draws)
     return whole.between(0, tune), whole.between(tune, tune + draws)
-
-
-def _count_cores(cores: int | None) -> int:
-    if cores is not None:
-        check_count("cores", cores)
-        return cores
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _initial_point(
