@@ -5,7 +5,7 @@ BENCH_PYTHON ?= $(BIN)/python
 BENCHMARKS ?= mixture ops sgmcmc_speed deconvolution_speed
 ACCURACY ?= deconvolution_accuracy sgmcmc_accuracy
 
-.PHONY: demo test lint test-gpu bench accuracy dev
+.PHONY: demo test lint docs notebooks test-gpu bench accuracy dev
 
 demo: .venv/installed
 	$(BIN)/bayesops demo --force
@@ -18,6 +18,13 @@ lint: dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: dev
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build
+
+notebooks: dev
+	PATH="$(abspath $(BIN)):$$PATH" jupyter execute --inplace notebooks/*.ipynb
+	$(BIN)/python scripts/tidy_notebooks.py notebooks/*.ipynb
 
 test-gpu: dev
 	BAYESOPS_TEST_DEVICE=$(or $(DEVICE),cuda) $(BIN)/pytest tests/gpu

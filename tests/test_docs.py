@@ -37,9 +37,12 @@ def test_links_resolve(page):
         assert not anchor or anchor in anchors(target), anchor
 
 
-def test_every_public_name_is_documented():
-    manual = "".join(page.read_text("utf-8") for page in PAGES)
-    for module in (bo, bo.ops):
-        for name in set(module.__all__) - {"__version__"}:
-            assert getattr(module, name).__doc__, name
-            assert name in manual, name
+def test_the_reference_lists_exactly_the_public_names():
+    public = {
+        f"{module.__name__}.{name}": getattr(module, name)
+        for module in (bo, bo.ops, bo.datasets)
+        for name in set(module.__all__) - {"__version__", "ops", "datasets"}
+    }
+    reference = (ROOT / "docs" / "api.md").read_text("utf-8")
+    assert set(re.findall(r"^::: (.*)", reference, re.MULTILINE)) == set(public)
+    assert all(value.__doc__ for value in public.values())

@@ -229,9 +229,7 @@ REFUSED_BY_DIMENSION = {
     "'y'.*not independent.*Cum": lambda: observe(pt.cumsum(X @ pm.Normal("beta", shape=3))),
     "'y'.*not independent.*Sort": lambda: observe(pt.sort(X @ pm.Normal("beta", shape=3))),
     "'y'.*not independent.*Softmax": lambda: observe(pm.math.softmax(Y * pm.Normal("b"), axis=0)),
-    "'y': a reshape mixes its rows": lambda: observe_images(
-        (X * pm.Normal("b")).reshape((3, N)).T
-    ),
+    "'y': a reshape mixes its rows": lambda: observe_images((X * pm.Normal("b")).reshape((3, N)).T),
     "'y'.*not independent.*Fft": lambda: observe_images(bo.ops.fft(X * pm.Normal("b"), axes=0)[0]),
     "'y'.*not independent.*summary": summary_of_all_rows,
     "'y'.*not independent": recurrence,
