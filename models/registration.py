@@ -19,6 +19,7 @@ from skimage import data
 import bayesops as bo
 
 TRUE_SHIFT, TRUE_ANGLE = np.array([3.3, -1.7]), 0.04  # (x, y) in pixels, and radians
+INTERPOLATION_BIAS = 0.003  # pixels: the typical error of a bicubic fit to a view without noise
 
 
 def build_model(reference: np.ndarray, moved: np.ndarray, mode: str = "bicubic") -> pm.Model:
@@ -28,8 +29,10 @@ def build_model(reference: np.ndarray, moved: np.ndarray, mode: str = "bicubic")
         shift = pm.Normal("shift", 0, 10, dims="axis", initval=whole_pixel_shift(reference, moved))
         angle = pm.Normal("angle", 0, 0.1)
         rotation = pt.stacklists([[pt.cos(angle), -pt.sin(angle)], [pt.sin(angle), pt.cos(angle)]])
+        # No interpolation is exact, and its errors do not average out as noise does.
+        seen = shift + pm.Normal("interpolation_bias", 0, INTERPOLATION_BIAS, dims="axis")
         # Each image spans -1 to 1 in its own coordinates.
-        theta = pt.concatenate([rotation * half_view, shift[:, None]], 1) / half_reference[:, None]
+        theta = pt.concatenate([rotation * half_view, seen[:, None]], 1) / half_reference[:, None]
         grid = bo.ops.affine_grid(theta[None], (1, 1, *moved.shape))
         warped = bo.ops.grid_sample(reference[None, None], grid, mode, "border")[0, 0]
         pm.Normal("view", warped, pm.LogNormal("noise", -3, 1), observed=pm.Data("moved", moved))

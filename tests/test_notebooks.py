@@ -1,0 +1,37 @@
+"""The notebooks run at a reduced size, and are committed with a full run's outputs."""
+
+from pathlib import Path
+
+import nbformat
+import pytest
+from nbclient import NotebookClient
+
+FOLDER = Path(__file__).parent.parent / "notebooks"
+each_notebook = pytest.mark.parametrize(
+    "path", sorted(FOLDER.glob("*.ipynb")), ids=lambda path: path.stem
+)
+
+
+def figures(notebook):
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
+    return sum("image/png" in output.get("data", ()) for output in outputs)
+
+
+@each_notebook
+def test_outputs_are_whole_and_small(path):
+    cells = [cell for cell in nbformat.read(path, 4).cells if cell.cell_type == "code"]
+    assert [cell.execution_count for cell in cells] == list(range(1, len(cells) + 1))
+    assert "site-packages" not in path.read_text("utf-8")
+    assert path.stat().st_size < 700_000
+
+
+@each_notebook
+def test_runs(path, request, monkeypatch):
+    monkeypatch.setenv("BAYESOPS_QUICK", "1")
+    monkeypatch.delenv("MPLBACKEND", raising=False)
+    if "rnamix" in path.name:
+        monkeypatch.setenv("RNAMIX_FOLDER", str(request.getfixturevalue("shared") / "data"))
+    notebook = nbformat.read(path, 4)
+    committed = figures(notebook)
+    NotebookClient(notebook, timeout=900).execute(cwd=FOLDER)
+    assert figures(notebook) == committed > 0
