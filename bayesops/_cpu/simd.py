@@ -23,6 +23,7 @@ if _FEATURES is None:
 
 REGISTER = 8 if "+avx512f" in _FEATURES else 4  # lanes in one register
 WIDE = 4 * REGISTER  # enough independent lanes to hide the latency of a polynomial
+_CACHE_LINE = 64  # bytes
 
 
 class Vector(types.Type):
@@ -235,23 +236,23 @@ def store(typing_context: Any, array: Any, index: Any, vector: Any) -> Any:
     return types.void(array, index, vector), codegen
 
 
-@intrinsic
-def prefetch(typing_context: Any, array: Any, index: Any) -> Any:
-    """Start fetching the cache line of `array[index]`. Past the array's end it does no harm."""
-    if not _indexes(array, index):
+@intrinsic(prefer_literal=True)
+def prefetch(typing_context: Any, array: Any, index: Any, width: Any) -> Any:
+    """Start fetching `width` lanes from `array[index]` on. Past the array's end it does no harm."""
+    if not (isinstance(width, types.IntegerLiteral) and _indexes(array, index)):
         return None
 
     def codegen(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         span = _Span(context, builder, signature, values, 1)
+        start = builder.bitcast(span.pointer, cgutils.voidptr_t)
+        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, INDEX, INDEX, INDEX])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
         to_read, keep, is_data = INDEX(0), INDEX(3), INDEX(1)
-        arguments = [builder.bitcast(span.pointer, cgutils.voidptr_t), to_read, keep, is_data]
-        kind = ir.FunctionType(ir.VoidType(), [argument.type for argument in arguments])
-        builder.call(
-            cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0"), arguments
-        )
+        for offset in range(0, width.literal_value * span.align, _CACHE_LINE):
+            builder.call(function, [builder.gep(start, [INTEGER(offset)]), to_read, keep, is_data])
         return context.get_dummy_value()
 
-    return types.void(array, index), codegen
+    return types.void(array, index, width), codegen
 
 
 def _whole_span(context: Any, builder: Any, signature: Any, values: Any, width: int) -> _Span:

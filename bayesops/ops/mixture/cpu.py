@@ -127,11 +127,32 @@ def _for_basis(array: np.ndarray, basis: np.ndarray, b: int, columns: int) -> np
     return array.reshape(len(basis), rows, array.shape[2])[b, :, :columns]
 
 
-@subroutine
+@subroutine(_nrt=True)  # or it would inherit its caller's lack of reference counts
+def _logits_by_blas(basis: np.ndarray, block: Block) -> None:
+    for b in range(len(basis)):
+        latents = _for_basis(block.latents, basis, b, basis.shape[1])
+        logits = _for_basis(block.profiles, basis, b, basis.shape[2])
+        multiply(logits, latents, basis[b], False, False, False)
+
+
+@subroutine(_nrt=True)
+def _partials_by_blas(basis: np.ndarray, block: Block, by_basis: np.ndarray, wanted: int) -> None:
+    _, rank, genes = basis.shape
+    for b in range(len(basis)):
+        cotangents = _for_basis(block.profiles, basis, b, genes)
+        if wanted & LATENTS:
+            partial = _for_basis(block.latents_partial, basis, b, rank)
+            multiply(partial, cotangents, basis[b], False, True, False)
+        if wanted & BASIS:
+            latents = _for_basis(block.latents, basis, b, rank)
+            multiply(by_basis[b], latents, cotangents, True, False, True)
+
+
+@stage
 def _block(
     problem: Problem, block: Block, out: Results, first: int, count: int, dispersion_summary: Any
 ) -> None:
-    basis, genes, (sources, _, rank) = problem.basis, problem.counts.shape[1], block.latents.shape
+    sources, _, rank = block.latents.shape
     by_blas = rank > BLAS_ABOVE_RANK
     if not problem.common_profiles:
         for j in range(sources):
@@ -139,11 +160,8 @@ def _block(
                 for k in range(rank):
                     block.latents[j, i, k] = problem.latents[first + i, j, k] if i < count else 0.0
                     block.latents_partial[j, i, k] = 0.0
-        for b in range(len(basis) if by_blas else 0):
-            latents = _for_basis(block.latents, basis, b, rank)
-            logits = _for_basis(block.profiles, basis, b, genes)
-            multiply(logits, latents, basis[b], False, False, False)
         if by_blas:
+            _logits_by_blas(problem.basis, block)
             products.exponentiate(problem, block, first, count)
         else:
             products.multiply_and_exponentiate(problem, block, first)
@@ -161,14 +179,8 @@ def _block(
             products.pull_back_common(block, out.offset, count)
     elif problem.wanted & (OFFSET | LATENTS | BASIS):
         products.pull_back(problem, block, out, first, count, not by_blas)
-        for b in range(len(basis) if by_blas else 0):
-            cotangents = _for_basis(block.profiles, basis, b, genes)
-            if problem.wanted & LATENTS:
-                partial = _for_basis(block.latents_partial, basis, b, rank)
-                multiply(partial, cotangents, basis[b], False, True, False)
-            if problem.wanted & BASIS:
-                latents = _for_basis(block.latents, basis, b, rank)
-                multiply(out.basis[b], latents, cotangents, True, False, True)
+        if by_blas:
+            _partials_by_blas(problem.basis, block, out.basis, problem.wanted)
         for i in range(count if problem.wanted & LATENTS else 0):
             for j in range(sources):
                 for k in range(rank):

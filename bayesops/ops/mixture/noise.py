@@ -34,6 +34,7 @@ PHI, SIZE, INVERSE_R, LOG_R, LGAMMA_ORIGIN, DIGAMMA_ORIGIN = range(6)
 TABLE_ROWS = 6
 # Stretches of the tile scratch, staggered so that they do not compete for cache sets.
 _C, _W, _UP, _UP_OCTAVES, _DOWN, TILE_SCRATCH = (n * (TILE + 64) for n in range(6))
+_AHEAD = TILE  # counts this far on, perhaps in the next row, are fetched while a tile is computed
 _ALARM = 1e120
 _FLOOR = 1e-200  # added to w, so that a zero count at w = 0 needs no special case
 
@@ -167,12 +168,12 @@ def _fill_tile(problem: Problem, block: Block, s: int, i: int, row: int, start: 
 
 
 @stage
-def _multinomial_tile(tile: np.ndarray, u: np.ndarray, next_counts: np.ndarray) -> Any:
+def _multinomial_tile(tile: np.ndarray, u: np.ndarray, counts: np.ndarray, ahead: int) -> Any:
     """Sum c log w, and u. Of a tile of the block's u, it writes to every element."""
     octaves, alarm, logp = full(0.0, PAIR), full(0.0, PAIR), full(0.0, WIDE)
     for n in range(0, len(u), PAIR):
         c, w = load_whole(tile, _C + n, PAIR), load_whole(tile, _W + n, PAIR)
-        prefetch(next_counts, n)
+        prefetch(counts, ahead + n, PAIR)
         k, ratio = _log_parts(w)
         slope = c / w
         store_whole(u, n, slope)
@@ -186,19 +187,16 @@ def _multinomial_tile(tile: np.ndarray, u: np.ndarray, next_counts: np.ndarray) 
 
 
 @stage
-def _overdispersed_tile(
-    tile: np.ndarray,
-    u: np.ndarray,
-    next_counts: np.ndarray,
-    exposure: float,
-    phi: np.ndarray,
-    size: np.ndarray,
-) -> Any:
+def _overdispersed_tile(problem: Problem, block: Block, u: np.ndarray, s: int, start: int) -> Any:
     """Sum the terms with x, and u. Leaves r log(1 + x) in the tile."""
+    tile, table, exposure = block.tile, block.dispersion_table, problem.exposure[s]
+    phi, size, counts = table[PHI, start:], table[SIZE, start:], problem.counts[s]
+    own = len(problem.dispersion) > s + 1
+    next_dispersion = problem.dispersion[s + 1, start:] if own else size
     octaves, alarm, loss = full(0.0, PAIR), full(0.0, PAIR), full(0.0, WIDE)
     for n in range(0, len(u), PAIR):
         c, w = load_whole(tile, _C + n, PAIR), load_whole(tile, _W + n, PAIR)
-        prefetch(next_counts, n)
+        prefetch(counts, start + _AHEAD + n, PAIR)
         mean = w * exposure
         x = mean * load_whole(phi, n, PAIR)
         t = x + 1.0
@@ -211,6 +209,7 @@ def _overdispersed_tile(
         alarm += slope
         octaves = fma(c, m, octaves)
     for n in range(0, len(u), WIDE):
+        prefetch(next_dispersion, n, WIDE)
         k, ratio = load_whole(tile, _UP_OCTAVES + n, WIDE), load_whole(tile, _UP + n, WIDE)
         up = _log_from_parts(k, ratio) * load_whole(size, n, WIDE)
         store_whole(tile, _UP + n, up)
@@ -222,13 +221,10 @@ def _overdispersed_tile(
 @stage
 def _noise_tile(problem: Problem, block: Block, s: int, i: int, start: int) -> Any:
     """The log-determinant is a multinomial's terms with a count of one for every gene."""
-    tile, table, u = block.tile, block.dispersion_table, block.u[i, start : start + TILE]
-    # The next tile, or the next row, arrives from memory while this one keeps the processor busy.
-    next_counts = problem.counts[s, start + TILE :]
+    tile, u = block.tile, block.u[i, start : start + TILE]
     logp, alarm = 0.0, 0.0
     if problem.overdispersed:
-        phi, size = table[PHI, start:], table[SIZE, start:]
-        logp, alarm = _overdispersed_tile(tile, u, next_counts, problem.exposure[s], phi, size)
+        logp, alarm = _overdispersed_tile(problem, block, u, s, start)
         for n in range(0, len(u) if problem.wanted & DISPERSION else 0, WIDE):
             w, up = load_whole(tile, _W + n, WIDE), load_whole(tile, _UP + n, WIDE)
             store_whole(block.dispersion_slope, start + n, fma(load_whole(u, n, WIDE), w, up))
@@ -239,7 +235,7 @@ def _noise_tile(problem: Problem, block: Block, s: int, i: int, start: int) -> A
         for n in range(len(counts)):
             counts[n] = 1.0 if problem.overdispersed else counts[n] + 1.0
     target = tile[_DOWN : _DOWN + len(u)] if problem.overdispersed else u
-    sums = _multinomial_tile(tile, target, next_counts)
+    sums = _multinomial_tile(tile, target, problem.counts[s], start + _AHEAD)
     for n in range(len(u) if problem.overdispersed else 0):
         u[n] += target[n]
     return logp + sums[0], alarm + sums[1]

@@ -4,11 +4,11 @@ from typing import Any, NamedTuple
 
 import numba
 import numpy as np
-from llvmlite import ir
 from numba.core import cgutils
 from numba.extending import intrinsic
 
 from bayesops._cpu.jit import kernel, subroutine
+from bayesops._cpu.simd import prefetch
 
 VECTOR = numba.float64[::1]
 # Position, row weights, prior weight, the batch's data, all other data.
@@ -62,22 +62,6 @@ def _call_model(typing_context: Any, address: Any, arguments: Any) -> Any:
     return _MODEL_RESULT(numba.int64, numba.types.UniTuple(VECTOR, 5)), codegen
 
 
-@intrinsic
-def _prefetch(typing_context: Any, array: Any, offset: Any) -> Any:
-    def codegen(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        data = context.make_array(signature.args[0])(context, builder, values[0]).data
-        pointer = builder.bitcast(builder.gep(data, [values[1]]), cgutils.voidptr_t)
-        int32 = cgutils.int32_t
-        function = cgutils.get_or_insert_function(
-            builder.module,
-            ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, int32, int32, int32]),
-            "llvm.prefetch.p0",
-        )
-        builder.call(function, [pointer, int32(0), int32(3), int32(1)])  # read, keep, data
-
-    return numba.void(array, numba.intp), codegen
-
-
 @subroutine
 def _gather(density: Density, rows: np.ndarray) -> np.ndarray:
     """Copy rows out of the table, so that each of the model's arrays is contiguous."""
@@ -86,10 +70,10 @@ def _gather(density: Density, rows: np.ndarray) -> np.ndarray:
     batch = np.empty(count * width)
     for i in range(count):
         if i + _ROWS_AHEAD < count:
-            ahead = rows[i + _ROWS_AHEAD] * width
+            ahead = rows[i + _ROWS_AHEAD]
             for offset in range(0, min(width, 64), _VALUES_PER_CACHE_LINE):
-                _prefetch(table, ahead + offset)
-            _prefetch(table, ahead + width - 1)
+                prefetch(table, (ahead, offset), 1)
+            prefetch(table, (ahead, max(width - 1, 0)), 1)
         row = np.uint64(rows[i])
         for array in range(edges.size - 1):
             first, length = edges[array], edges[array + 1] - edges[array]
