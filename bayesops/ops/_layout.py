@@ -19,6 +19,7 @@ from pytensor.graph.rewriting.basic import node_rewriter
 from pytensor.link.numba.cache import compile_numba_function_src
 from pytensor.link.numba.dispatch.basic import numba_njit, register_funcify_and_cache_key
 from pytensor.tensor import TensorVariable
+from pytensor.tensor.extra_ops import CumOp
 from pytensor.tensor.rewriting.basic import register_canonicalize, register_specialize
 
 from bayesops.ops import _jax
@@ -56,7 +57,14 @@ def ramp(length: Any, dtype: str) -> TensorVariable:
     """`arange`, which JAX would refuse for a computed length."""
     if isinstance(length, int):
         return pt.constant(np.arange(length, dtype=dtype))
-    return pt.ones((length,), dtype)[:1].set(0).cumsum()
+    return _RunningSum(axis=0)(pt.ones((length,), dtype)[:1].set(0))
+
+
+class _RunningSum(CumOp):
+    """`cumsum`, with the pushforward that PyTensor's lacks."""
+
+    def pushforward(self, inputs: Any, outputs: Any, tangents: Any) -> list[Any]:
+        return [self(tangents[0]) if connected(tangents[0]) else disconnected_type()]
 
 
 class Length(Op):

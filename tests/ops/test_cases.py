@@ -121,8 +121,9 @@ def test_second_derivatives(case):
 
 
 @one_case_per_op
-def test_pushforward(case):
-    inputs, _, cost = graph(case)
+@pytest.mark.parametrize("static", [True, False])
+def test_pushforward(case, static):
+    inputs, _, cost = graph(case, static=static)
     name, value = next(iter(inputs.items()))
     slope = pytensor.gradient.pushforward(
         cost, value, pytensor.tensor.constant(case.direction(name)), use_op_pushforward=True
