@@ -15,7 +15,17 @@ from numpy import ndarray
 
 from bayesops._cpu.jit import kernel, subroutine
 from bayesops._cpu.lanes import Lanes
-from bayesops._cpu.simd import WIDE, fma, full, lanewise, load, load_whole, store_whole, total
+from bayesops._cpu.simd import (
+    REGISTER,
+    WIDE,
+    fma,
+    full,
+    lanewise,
+    load,
+    load_whole,
+    store_whole,
+    total,
+)
 from bayesops._cpu.special import fast_exp
 from bayesops._cpu.tiles import read_tile, write_tile
 
@@ -108,7 +118,7 @@ def _locate(
     `places` gets the former's positions and cells in rows 0 and 1, and the latter's positions in
     row 2. `tile` has the points in row 0, and gets the former's t and the latter in rows 1 and 2.
     """
-    near = far = 0
+    near, far, one = np.uintp(0), np.uintp(0), np.uintp(1)  # unsigned indices never wrap around
     per_length, scale = 1 / (CELL * abs(sigma)), 1 / sigma
     for i in range(count):
         point = tile[0, i]
@@ -117,13 +127,14 @@ def _locate(
         if not np.isnan(centre):
             places[0, near], places[1, near] = i, np.uint32(cell)
             tile[1, near] = (point - centre) * scale
-            near += 1
+            near += one
         else:
             places[2, far], tile[2, far] = i, point
-            far += 1
-    for i in range(far, far + -far % WIDE):
+            far += one
+    others = np.intp(far)
+    for i in range(others, others + -others % WIDE):
         tile[2, i] = tile[2, 0]
-    return near, far
+    return np.intp(near), others
 
 
 @kernel
@@ -165,24 +176,24 @@ def _add_cells(
     d_mu: ndarray,
 ) -> float:
     """Add the cells' part to the gradients, and return sigma's; those two lack a 1 / sigma."""
-    series, d_sigma = np.empty((TERMS + 1, len(d_mu))), full(0.0, 4)
+    series, d_sigma = np.empty((TERMS + 1, len(d_mu))), full(0.0, REGISTER)
     for cell in range(len(centres)):
         if np.isnan(centres[cell]):
             continue
         _expand(centres[cell], mu, sigma, series)
-        for j in range(0, mu.size, 4):
-            z = (load(mu, j, 4) - centres[cell]) / sigma
+        for j in range(0, mu.size, REGISTER):
+            z = (load(mu, j, REGISTER) - centres[cell]) / sigma
             for c in range(len(weights)):
-                mass = slope = slope_by_t = full(0.0, 4)
+                mass = slope = slope_by_t = full(0.0, REGISTER)
                 for k in range(TERMS):
-                    moment, term = moments[c, cell, k], load_whole(series, (k, j), 4)
+                    moment, term = moments[c, cell, k], load_whole(series, (k, j), REGISTER)
                     mass = fma(term, moment, mass)
                     if k:
                         slope = fma(term * k, moments[c, cell, k - 1], slope)
                         slope_by_t = fma(term * k, moment, slope_by_t)
-                weight = load(weights, (c, j), 4)
-                store_whole(d_weights, (c, j), load_whole(d_weights, (c, j), 4) + mass)
-                store_whole(d_mu, j, load_whole(d_mu, j, 4) - weight * slope)
+                weight = load(weights, (c, j), REGISTER)
+                store_whole(d_weights, (c, j), load_whole(d_weights, (c, j), REGISTER) + mass)
+                store_whole(d_mu, j, load_whole(d_mu, j, REGISTER) - weight * slope)
                 d_sigma = fma(weight, z * slope - slope_by_t, d_sigma)
     return total(d_sigma)
 
