@@ -1,6 +1,8 @@
 """Draw from the model: NUTS chains, here or on a Dask cluster, or ADVI for a quick look."""
 
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -20,12 +22,20 @@ from bayesops.deconvolution.whitening import whitened_model
 _STATS = ("diverging", "energy", "logp", "depth", "n_steps", "step_size", "maxdepth_reached")
 _ADVI_STEPS = 1500
 _LARGE = ("log_profile", "latents", "scatter_noise")  # stored as float32
+_flags_in_use = threading.Lock()  # PyTensor's flags are shared by a Dask worker's threads
 
 
 @dataclass(frozen=True)
 class Chain:
     draws: dict[str, np.ndarray]
     stats: dict[str, np.ndarray]
+
+
+@contextmanager
+def _repeatable() -> Iterator[None]:
+    """Under fast-math, code from the compile cache rounds differently from fresh code."""
+    with _flags_in_use, pytensor.config.change_flags(numba__fastmath=False):
+        yield
 
 
 def _run_chains(
@@ -37,7 +47,8 @@ def _run_chains(
     advance: Callable[[int], None] = lambda done: None,
 ) -> list[Chain]:
     """Each chain has a sampler of its own, so its draws do not depend on where it runs."""
-    compiled = nutpie.compile_pymc_model(model)
+    with _repeatable():
+        compiled = nutpie.compile_pymc_model(model)
     # The variables are centred and scaled, so PyMC's starting points need not be compiled.
     compiled = replace(
         compiled,
@@ -97,7 +108,7 @@ def _advi(model: pm.Model, seed: int, draws: int, advance: Callable[[int], None]
         rate.set_value(0.05 * 0.05 ** (step / _ADVI_STEPS))
         advance(step)
 
-    with model, threadpool_limits(1):
+    with model, threadpool_limits(1), _repeatable():
         spreads = {name: np.full_like(start, 0.3) for name, start in model.initial_point().items()}
         fit = pm.ADVI(random_seed=seed, start_sigma=spreads).fit(
             _ADVI_STEPS,
@@ -153,7 +164,8 @@ def draw(
     client: Any,
     reporter: Reporter,
 ) -> xr.DataTree:
-    whitened, replacements = whitened_model(model, design)
+    with threadpool_limits(1):
+        whitened, replacements = whitened_model(model, design)
     seeds = [int(n) for n in np.random.SeedSequence(seed).generate_state(chains)]
     if method == "advi":
         with reporter.task("Fitting by ADVI", _ADVI_STEPS) as advance:
