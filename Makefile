@@ -11,7 +11,8 @@ demo: .venv/installed
 	$(BIN)/bayesops demo --force
 
 test: dev
-	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile
+	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 \
+		--dist loadfile --no-loadscope-reorder
 
 lint: dev
 	$(BIN)/ruff check .
