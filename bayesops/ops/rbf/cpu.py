@@ -112,7 +112,7 @@ def _tabulate(weights: ndarray, mu: ndarray, sigma: float, centres: ndarray, ord
 @subroutine
 def _locate(
     tile: ndarray, count: int, edge: float, centres: ndarray, sigma: float, places: ndarray
-) -> tuple[int, int]:
+) -> tuple[np.intp, np.intp]:
     """Sort a tile's points into those in cells and the rest, and count both.
 
     `places` gets the former's positions and cells in rows 0 and 1, and the latter's positions in
