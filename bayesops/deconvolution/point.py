@@ -30,6 +30,11 @@ class Point:
     def of_samples(self, samples: np.ndarray | slice) -> "Point":
         return replace(self, abundance=self.abundance[samples], latents=self.latents[samples])
 
+    def copy(self) -> "Point":
+        """One that the updates below may change."""
+        moving = ("abundance", "latents", "profile", "basis")
+        return replace(self, **{name: getattr(self, name).copy() for name in moving})
+
     @property
     def active(self) -> tuple[np.ndarray, np.ndarray]:
         """The (source, factor) pairs in use."""

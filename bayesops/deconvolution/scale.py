@@ -16,6 +16,7 @@ from scipy.special import logsumexp, softmax
 
 from bayesops.deconvolution.cohort import Evidence
 from bayesops.deconvolution.design import Design
+from bayesops.deconvolution.point import update_samples
 
 _CONVERSION_SPREAD = 1.0  # prior sd of a source's log reads per abundance, about the cohort's
 _PUREST_AT_MOST, _PUREST_CONCENTRATION = 0.9, 12.0
@@ -23,6 +24,9 @@ _YIELD_SPREAD, _MARKER_YIELD_SPREAD = 0.7, 0.4
 # Errors of estimates and anchors are on the arcsine scale: 0.1 there is 0.1 at a half.
 _ESTIMATE_ERROR, _ESTIMATE_BIAS = 0.2, 0.1
 _TYPICAL_SCATTER, _ANCHOR_PRECISION = 0.02, 0.004
+# An anchor's error is at least this part of its sample's own uncertainty. A sharper one would pin
+# the sample whenever the scatter is small, and chains would stick there.
+_ANCHOR_SLACK = 0.5
 _DEGREES = 5
 
 
@@ -88,12 +92,23 @@ def fractions(
 VARIABLES = ("reads_per_abundance", "stretch", "log_yield", "scatter")
 
 
+def _angle_uncertainty(design: Design, log_reads: np.ndarray) -> np.ndarray:
+    """(mixtures, J): the sd that the counts leave in each fraction, on the arcsine scale."""
+    pilot, sources = design.pilot.copy().of_samples(design.is_mixture), len(log_reads)
+    shares = softmax(pilot.abundance + log_reads, axis=1)
+    covariance = update_samples(pilot, design.counts[design.is_mixture])[1][:, :sources, :sources]
+    slopes = np.eye(sources) - shares[:, None]  # of log shares, along log abundances
+    variance = ((slopes @ covariance) * slopes).sum(axis=2)
+    return np.sqrt(variance * shares / np.maximum(1 - shares, 1e-9)) / 2
+
+
 def _observe(name: str, given: np.ndarray, expected: Any, error: Any, bias: Any = None) -> None:
     rows, columns = np.nonzero(np.isfinite(given))
     # A full row's last fraction follows from the others, and must not count again.
     weight = np.where(np.isfinite(given).all(axis=1), 1 - 1 / given.shape[1], 1)[rows]
     angle = _angle(expected[rows, columns]) + (0 if bias is None else bias[columns])
-    distribution = pm.StudentT.dist(nu=_DEGREES, mu=angle, sigma=error)
+    sigma = pt.broadcast_to(error, given.shape)[rows, columns]
+    distribution = pm.StudentT.dist(nu=_DEGREES, mu=angle, sigma=sigma)
     pm.Potential(name, weight * pm.logp(distribution, np.arcsin(np.sqrt(given[rows, columns]))))
 
 
@@ -130,9 +145,9 @@ def add_proportions(design: Design, abundance: Any) -> None:
     pm.Deterministic("read_fraction", reads, dims=("mixture", "source"))
     pm.Deterministic("proportion", reported, dims=("mixture", "source"))
     if anchored:
-        _observe(
-            "known", design.known, expected, pt.sqrt(scale["scatter"] ** 2 + _ANCHOR_PRECISION**2)
-        )
+        slack = _ANCHOR_SLACK * _angle_uncertainty(design, conversion.log_reads)
+        error = pt.sqrt(scale["scatter"] ** 2 + (slack**2 + _ANCHOR_PRECISION**2))
+        _observe("known", design.known, expected, error)
     if np.isfinite(design.estimates).any():
         bias = pm.Normal("estimate_bias", sigma=_ESTIMATE_BIAS, dims="source")
         _observe("estimates", design.estimates, expected, _ESTIMATE_ERROR, bias)

@@ -5,7 +5,7 @@ directions move all samples against all genes, as when every tumour gets purer w
 profile gets less extreme. A diagonal mass matrix sees none of this.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -34,13 +34,8 @@ class Whitening:
 
 def whiten(design: Design) -> Whitening:
     pilot = design.pilot
-
-    def copy() -> Any:
-        arrays = ("abundance", "latents", "profile")
-        return replace(pilot, **{name: getattr(pilot, name).copy() for name in arrays})
-
-    sample_roots = np.linalg.cholesky(update_samples(copy(), design.counts)[1])
-    gene_roots = np.linalg.cholesky(update_genes(copy(), design.counts, design.centre))
+    sample_roots = np.linalg.cholesky(update_samples(pilot.copy(), design.counts)[1])
+    gene_roots = np.linalg.cholesky(update_genes(pilot.copy(), design.counts, design.centre))
     expected = pilot.expected()
     of_samples = sample_roots.transpose(0, 2, 1) @ sample_features(pilot, expected)
     of_samples *= expected.information[:, None]

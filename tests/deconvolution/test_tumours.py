@@ -13,7 +13,8 @@ import bayesops as bo
 from bayesops.deconvolution.cohort import assemble
 from bayesops.deconvolution.design import make_design
 from bayesops.deconvolution.expression import split_counts
-from bayesops.deconvolution.point import without_factors
+from bayesops.deconvolution.point import update_samples, without_factors
+from bayesops.deconvolution.scale import _angle_uncertainty
 from bayesops.deconvolution.simulate import simulate_cohort
 from bayesops.deconvolution.whitening import whitened_model
 
@@ -162,3 +163,14 @@ def test_any_count_is_split_without_loss(seed, independence, size):
     assert (parts >= 0).all()
     assert (parts[0, :, 0] == 0).all()
     np.testing.assert_allclose(parts.sum(axis=0), counts)
+
+
+def test_an_anchors_slack_follows_the_uncertainty_of_its_sample():
+    """The delta method beside draws from the sample's own covariance."""
+    design = make_design(assemble(COHORT.counts, COHORT.samples, "tumor", None), 100, None)
+    mixed, log_reads = design.is_mixture, np.array([0.3, -0.2])
+    covariance = update_samples(design.pilot.copy(), design.counts)[1][mixed, :2, :2]
+    noise = np.linalg.cholesky(covariance) @ np.random.default_rng(0).normal(size=(2, 4000))
+    shares = softmax((design.pilot.abundance[mixed] + log_reads)[..., None] + noise, axis=1)
+    expected = np.arcsin(np.sqrt(shares)).std(axis=2)
+    np.testing.assert_allclose(_angle_uncertainty(design, log_reads), expected, rtol=0.1)
