@@ -82,6 +82,7 @@ def check_fit(design: Design, posterior: xr.Dataset, seed: int) -> tuple[pd.Data
         arrays |= {name: (axis, observed[n]), f"replicated_{name}": (("quantile", axis), band)}
     coords = {
         "log10_count": (edges[1:] + edges[:-1]) / 2,
+        "bin_width": ("log10_count", np.diff(edges)),
         "gene": list(design.genes),
         "quantile": [INTERVAL[0], 0.5, INTERVAL[1]],
     }

@@ -147,13 +147,17 @@ def _fit(result: Any, figure: Figure) -> None:
 def _predictive(result: Any, figure: Figure) -> None:
     checks = result.idata["predictive_checks"]
     histogram, spread = _panels(figure, 2, 3.4)
-    low, _, high = checks["replicated_histogram"].to_numpy()
-    counts = checks["log10_count"].to_numpy()
-    histogram.fill_between(
-        counts, low, high, step="mid", color=_colour(0), alpha=0.4, label="model, 90%"
+    counts, observed = checks["log10_count"].to_numpy(), checks["histogram"].to_numpy()
+    # Low bins hold whole counts and so differ in width: raw tallies would look jagged.
+    widths = np.asarray(checks.get("bin_width", np.gradient(counts)))
+    edges = counts[0] - widths[0] / 2 + np.append(0, widths.cumsum())
+    area = widths * observed.sum()
+    low, _, high = checks["replicated_histogram"].to_numpy() / area
+    histogram.stairs(
+        high, edges, baseline=low, fill=True, color=_colour(0), alpha=0.4, label="model, 90%"
     )
-    histogram.plot(counts, checks["histogram"], "k.", label="observed")
-    histogram.set(xlabel="log10(count + 1)", ylabel="counts in the mixtures")
+    histogram.plot(counts, observed / area, "k.", label="observed")
+    histogram.set(xlabel="log10(count + 1)", ylabel="density in the mixtures")
     histogram.legend(frameon=False)
     spread.axline((0, 0), slope=1, color="0.7", linewidth=1)
     spread.plot(

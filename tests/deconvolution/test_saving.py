@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 import pytest
@@ -25,6 +26,14 @@ def contents(folder):
 @pytest.fixture
 def earlier(tmp_path):
     return Path(shutil.copytree(FORMAT_1, tmp_path / "out"))
+
+
+def test_format_1_plots_a_density_without_saved_bin_widths():
+    figure = bo.load(FORMAT_1).plot_predictive()
+    centres, density = figure.axes[0].lines[0].get_data()
+    assert density.min() >= 0
+    assert density.sum() * (centres[1] - centres[0]) == pytest.approx(1)
+    plt.close(figure)
 
 
 def test_format_1_opens_whole_and_can_be_applied(tmp_path):

@@ -100,6 +100,16 @@ def test_plots_draw(result, name):
     plt.close(figure)
 
 
+def test_the_predictive_plot_shows_the_density_of_the_counts(result):
+    figure = result.plot_predictive()
+    edges = figure.axes[0].patches[0].get_data().edges
+    counts = COHORT.counts.loc[result.idata["predictive_checks"]["gene"].values]
+    mixtures = counts[result.proportions["sample"].unique()].to_numpy()
+    density, _ = np.histogram(np.log10(mixtures + 1), edges, density=True)
+    np.testing.assert_allclose(figure.axes[0].lines[0].get_ydata(), density)
+    plt.close(figure)
+
+
 def with_markers():
     """Tumour, normal, and a third source whose only evidence is ten genes of its own."""
     rng = np.random.default_rng(0)
