@@ -12,6 +12,7 @@ import pytest
 
 import bayesops as bo
 from bayesops._gpu.device import DeviceError
+from models import tumour_deconvolution
 from tests.gpu.tools import cost_of
 
 _rng = np.random.default_rng(0)
@@ -62,6 +63,21 @@ def test_observed_counts_stay_on_the_device(device, gpu):
     assert (cost["waits"], cost["bytes uploaded"]) == (1, 3 * 2 * 8)
     mirrored = [resident.mirror for resident in gpu.memory._residents.values()][-4:]
     assert max(mirror.size for mirror in mirrored if mirror is not None) == 3 * 2 * 8
+
+
+def test_the_tumour_model_has_the_same_density_as_on_the_cpu(device, gpu):
+    cohort = tumour_deconvolution.simulate(6, 40, np.random.default_rng(0))
+    results, waits = [], []
+    for where in ("cpu", device):
+        model = tumour_deconvolution.build_model(*cohort[:4], device=where)
+        step = model.compile_fn([model.logp(), model.dlogp()], inputs=model.value_vars)
+        rng = np.random.default_rng(1)
+        point = {name: rng.normal(start, 0.1) for name, start in model.initial_point(0).items()}
+        waits.append(cost_of(gpu, lambda f=step, at=point: results.append(f(at)))["waits"])
+    assert waits[0] == 0 < waits[1]
+    for on_cpu, on_device in zip(*results, strict=True):
+        assert np.isfinite(on_cpu).all()
+        np.testing.assert_allclose(on_device, on_cpu, rtol=1e-8, atol=1e-8)
 
 
 def test_a_pickled_model_samples_in_spawned_processes(device):
