@@ -14,12 +14,9 @@ from typing import Any
 from benchmarks.harness import print_table  # isort: skip
 
 import arviz as az
-import numpy as np
 import nutpie
-import pandas as pd
 import pymc as pm
 import pytensor.tensor as pt
-from scipy.special import softmax
 
 import bayesops as bo
 from bayesops.deconvolution.cohort import assemble
@@ -27,10 +24,10 @@ from bayesops.deconvolution.design import make_design
 from bayesops.deconvolution.model import build_model
 from bayesops.deconvolution.sampling import Chain, model_draws
 from bayesops.deconvolution.whitening import whitened_model
-from benchmarks.cohorts import real_cohort
+from benchmarks.cohorts import real_cohort, write_large_cohort
 
 _TUNE, _DRAWS = 300, 700
-_SIZES, _GENES = (300, 3000), 60_000
+_SIZES = (300, 3000)
 
 
 def _plain_likelihood(
@@ -81,20 +78,6 @@ def ess() -> None:
     print_table("rnamix under nutpie", header, [[*row, rows[0][-1] / row[-1]] for row in rows])
 
 
-def _write_cohort(folder: Path, samples: int) -> None:
-    rng = np.random.default_rng(0)
-    profiles = softmax(rng.normal(0, 2.5, _GENES) + rng.normal(0, 0.6, (2, _GENES)), axis=1)
-    weights = np.vstack([np.repeat(np.eye(2), 10, axis=0), rng.dirichlet([2, 2], samples - 20)])
-    names = [f"s{n}" for n in range(samples)]
-    sources = ["a"] * 10 + ["b"] * 10 + [""] * (samples - 20)
-    pd.DataFrame({"sample": names, "source": sources}).to_csv(folder / "sheet.csv", index=False)
-    with open(folder / "counts.csv", "w") as table:
-        print("gene", *names, sep=",", file=table)
-        for g, profile in enumerate(profiles.T):
-            counts = rng.poisson(2e7 * (weights @ profile) * rng.gamma(20, 0.05, samples))
-            table.write(f"g{g},{','.join(map(str, counts.tolist()))}\n")
-
-
 def _step(name: str, folder: Path) -> None:
     logging.getLogger("bayesops").setLevel(logging.ERROR)
     options: dict[str, Any] = {"random_seed": 1, "progressbar": False}
@@ -114,7 +97,7 @@ def scale() -> None:
     steps, results = ("read", "fit", "apply"), {}
     for samples in _SIZES:
         with tempfile.TemporaryDirectory() as folder:
-            _write_cohort(Path(folder), samples)
+            write_large_cohort(Path(folder), samples)
             for step in steps:
                 command = [sys.executable, "-m", __spec__.name, "--step", step, folder]
                 results[step, samples] = [*map(float, subprocess.check_output(command).split())]
