@@ -1,5 +1,6 @@
 """The `bayesops` command. Heavy imports wait until a command runs."""
 
+import gc
 import logging
 import signal
 import sys
@@ -13,6 +14,10 @@ from bayesops._errors import InputError
 from bayesops._version import __version__
 
 _BAD_INPUT, _FAILURE = 2, 1
+_OUT_OF_MEMORY = (
+    "The run is out of memory. Give it more, or lower --genes, --draws or --threads. For a large "
+    "cohort, fit a few hundred samples, and score the rest with `bayesops apply`."
+)
 
 
 def _options(*options: Callable[..., Any]) -> Callable[..., Any]:
@@ -43,17 +48,21 @@ _reading = _options(
     click.option("--layer", metavar="NAME", help="The layer of an h5ad file that holds counts."),
     click.option("--allow-normalized", is_flag=True, help="Go on with TPM or CPM."),
 )
-_READING = ("tx2gene", "strand", "layer", "allow_normalized")
 _fitting = _options(
     click.option(
         "--method",
-        type=click.Choice(["nuts", "advi"]),
-        help="advi is quick and approximate.  [default: nuts]",
+        type=click.Choice(["nuts", "laplace", "advi"]),
+        help="laplace and advi are quick and approximate.  [default: nuts]",
     ),
     click.option("--genes", "n_genes", type=int, help="Genes to fit.  [default: 600]"),
-    click.option("--draws", type=int, help="Draws for each chain.  [default: 1000]"),
-    click.option("--tune", type=int, help="Tuning steps for each chain.  [default: 300]"),
+    click.option("--draws", type=int, help="Draws for each chain.  [default: until converged, up to 1000]"),
+    click.option("--tune", type=int, help="Tuning steps for each chain.  [default: 100]"),
     click.option("--chains", type=int, help="[default: 4]"),
+    click.option(
+        "--target-accept",
+        type=float,
+        help="Raise it against divergences.  [default: 0.7, or 0.9 with known_ columns]",
+    ),
     click.option("--threads", type=int, help="Cores to use.  [default: all]"),
     click.option("--device", metavar="D", help="cpu, cuda[:n] or opencl[:n]."),
 )
@@ -82,18 +91,14 @@ def _fit(
     truth: Any = None,
     **options: Any,
 ) -> None:
-    from bayesops import _terminal, io
-    from bayesops.deconvolution.folders import check_destination
+    from bayesops import _terminal
+    from bayesops.deconvolution.output.folders import check_destination
 
     check_destination(output, force)
-    reading = _given({name: options.pop(name, None) for name in _READING})
-    io.read_samples(sheet)  # a bad sheet is refused before large counts are read
-    table = io.read_counts(counts, **reading)
 
     from bayesops.deconvolution.fit import deconvolve
 
-    result = deconvolve(table, sheet, progressbar=not quiet, **_given(options))
-    result.run["options"] |= reading
+    result = deconvolve(counts, sheet, progressbar=not quiet, **_given(options))
     _save(result, output, force)
     _terminal.show(result, output, truth)
 
@@ -133,7 +138,7 @@ def apply(
 ) -> None:
     """Score new samples against the fit in the folder RESULT."""
     from bayesops import _terminal
-    from bayesops.deconvolution.folders import check_destination
+    from bayesops.deconvolution.output.folders import check_destination
 
     if check_destination(output, force) == Path(result).expanduser().resolve():
         raise InputError(f"{output} holds the fit itself. Name another folder for the scores.")
@@ -175,10 +180,13 @@ def main() -> None:
     """Exit with 0 when done, 2 for bad input, and 1 for any other failure."""
     from bayesops._gpu.device import DeviceError
 
+    gc.set_threshold(100_000, 20, 20)  # imports and compiling make millions of lasting objects
     logging.getLogger("bayesops").setLevel(logging.ERROR)  # the summary repeats the notes
     signal.signal(signal.SIGTERM, _interrupt)  # so that a half-written folder is removed
     try:
         _commands()
     except (InputError, DeviceError, OSError, MemoryError) as error:
-        click.echo(f"Error: {error or 'out of memory'}", err=True)
+        click.echo(f"Error: {_OUT_OF_MEMORY if isinstance(error, MemoryError) else error}", err=True)
         sys.exit(_BAD_INPUT if isinstance(error, InputError) else _FAILURE)
+    finally:
+        gc.freeze()  # or Python would spend half a second on them as it exits

@@ -19,11 +19,11 @@ import pymc as pm
 import pytensor.tensor as pt
 
 import bayesops as bo
-from bayesops.deconvolution.cohort import assemble
-from bayesops.deconvolution.design import make_design
-from bayesops.deconvolution.model import build_model
-from bayesops.deconvolution.sampling import Chain, model_draws
-from bayesops.deconvolution.whitening import whitened_model
+from bayesops.deconvolution.inputs.cohort import assemble
+from bayesops.deconvolution.inputs.design import make_design
+from bayesops.deconvolution.model.pymc_model import build_model
+from bayesops.deconvolution.inference.nuts import Chain, model_draws
+from bayesops.deconvolution.inference.whitening import whitened_model
 from benchmarks.cohorts import real_cohort, write_large_cohort
 
 _TUNE, _DRAWS = 300, 700

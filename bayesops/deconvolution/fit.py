@@ -2,26 +2,28 @@
 
 import logging
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import pymc as pm
 import xarray as xr
 from threadpoolctl import threadpool_limits
 
-from bayesops._cores import available_cores
-from bayesops._cpu.threads import num_threads, set_num_threads
 from bayesops._errors import InputError
-from bayesops.deconvolution import advice, cluster, record, sampling
-from bayesops.deconvolution.checks import check_fit
-from bayesops.deconvolution.cohort import Cohort, assemble
-from bayesops.deconvolution.design import Design, make_design
-from bayesops.deconvolution.expression import infer_expression
-from bayesops.deconvolution.model import build_model
-from bayesops.deconvolution.options import seed_from, whole_number
+from bayesops.deconvolution.analysis import advice, summary
+from bayesops.deconvolution.analysis.checks import check_fit
+from bayesops.deconvolution.analysis.expression import infer_expression
+from bayesops.deconvolution.inference import cluster, methods
+from bayesops.deconvolution.inference.pilot import fit_pilot
+from bayesops.deconvolution.inputs.cohort import Cohort, assemble
+from bayesops.deconvolution.inputs.design import make_design
+from bayesops.deconvolution.model.specification import Specification
+from bayesops.deconvolution.options import Settings, check_settings, whole_number
+from bayesops.deconvolution.output import design_group, record
+from bayesops.deconvolution.output.result import Deconvolution
 from bayesops.deconvolution.progress import Reporter
-from bayesops.deconvolution.result import Deconvolution
-from bayesops.deconvolution.summary import judge_convergence, summarise
 from bayesops.ops._device import resolve_device
+
+if TYPE_CHECKING:
+    import pymc as pm
 
 _DEFAULT_GENES = 600
 _log = logging.getLogger("bayesops.deconvolution")
@@ -39,11 +41,6 @@ def _check_size(n_genes: int, factors: int | None) -> tuple[int, int | None]:
     return genes, None if factors is None else whole_number(factors, 0, "factors")
 
 
-def _design(cohort: Cohort, n_genes: int, factors: int | None) -> Design:
-    with threadpool_limits(1):  # or the last bits, and with them the draws, depend on the machine
-        return make_design(cohort, n_genes, factors)
-
-
 def deconvolution_model(
     counts: Any,
     samples: Any,
@@ -53,10 +50,14 @@ def deconvolution_model(
     n_genes: int = _DEFAULT_GENES,
     factors: int | None = None,
     device: str | None = None,
-) -> pm.Model:
+) -> "pm.Model":
     """The PyMC model that `deconvolve` samples from, with the same arguments."""
-    size, device = _check_size(n_genes, factors), _check_device(device)
-    return build_model(_design(assemble(counts, samples, unknown, markers), *size), device)
+    from bayesops.deconvolution.model.pymc_model import build_model
+
+    (n_genes, factors), device = _check_size(n_genes, factors), _check_device(device)
+    with threadpool_limits(1):
+        design = make_design(assemble(counts, samples, unknown, markers), n_genes)
+        return build_model(fit_pilot(design, factors), device)
 
 
 def deconvolve(
@@ -70,13 +71,15 @@ def deconvolve(
     n_genes: int = _DEFAULT_GENES,
     factors: int | None = None,
     method: str = "nuts",
-    draws: int = 1000,
-    tune: int = 300,
+    draws: int | None = None,
+    tune: int | None = None,
     chains: int = 4,
+    target_accept: float | None = None,
     threads: int | None = None,
     client: Any = None,
-    extend: Callable[[pm.Model], object] | None = None,
+    extend: "Callable[[pm.Model], object] | None" = None,
     progressbar: bool = True,
+    **reading: Any,
 ) -> Deconvolution:
     """Split bulk RNA-seq counts into their sources.
 
@@ -102,9 +105,15 @@ def deconvolve(
         The most low-rank factors that a source may have. The default is two for a source with
         pure samples and one for the unknown.
     method
-        "nuts", or "advi" for a quick, approximate look.
-    draws, tune, chains
-        As in `pm.sample`.
+        "nuts", or an approximation: "laplace", which compiles nothing and checks itself, or "advi".
+    draws
+        Draws for each chain. By default, NUTS goes on until every proportion has a bulk ESS of 400
+        and an R-hat of 1.01, up to 1,000 draws. The approximations give 1,000.
+    tune, chains
+        As in `pm.sample`. The default is 100 tuning steps.
+    target_accept
+        The acceptance rate that the step size is tuned to: 0.7, or 0.9 with `known_` columns.
+        Raise it if there are divergences.
     threads
         How many cores to use; all by default.
     client
@@ -113,83 +122,87 @@ def deconvolve(
         Called with the model, inside its context, before sampling: add variables or potentials.
     progressbar
         Whether to show progress.
+    **reading
+        Options of `read_counts`.
 
     Raises
     ------
     InputError
         If the input cannot be used. This happens before anything is compiled.
     """
-    if method not in ("nuts", "advi"):
-        raise InputError(f'--method (method=) must be "nuts" or "advi", not {method!r}.')
-    if method == "advi" and client is not None:
-        raise InputError("ADVI has no chains to spread: drop --scheduler (client=), or use NUTS.")
-    n_genes, factors = _check_size(n_genes, factors)
-    lengths = {
-        "draws": whole_number(draws, 10, "draws"),
-        "tune": whole_number(tune, 10, "tune"),
-        "chains": whole_number(chains, 1, "chains"),
-    }
-    threads = available_cores() if threads is None else whole_number(threads, 1, "threads")
-    seed, reporter = seed_from(random_seed), Reporter(progressbar)
-    cohort = assemble(counts, samples, unknown, markers)
-    device = _check_device(device)
-    options = {
-        "unknown": unknown,
-        "markers": None if markers is None else markers if isinstance(markers, str) else "given",
-        "n_genes": n_genes,
-        "factors": factors,
-        "method": method,
-        **lengths,
-        "device": device,
-        "extended": extend is not None,
-    }
-    run = record.new_record("deconvolution", seed, options, cohort.files)
-
-    with cluster.connect(client) as connection:
-        with reporter.task("Choosing genes, pilot fit"):
-            design = _design(cohort, n_genes, factors)
-            model = build_model(design, device)
-        if extend is not None:
-            with model:
-                extend(model)
-        # Chains come first; cores beyond one for each go to the kernels.
-        earlier = set_num_threads(max(threads // chains, num_threads()))
-        try:
-            idata = sampling.draw(
-                model,
-                design,
-                method=method,
-                **lengths,
-                seed=seed,
-                cores=threads,
-                client=connection,
-                reporter=reporter,
-            )
-        finally:
-            set_num_threads(earlier)
-
-    posterior = idata["posterior"].to_dataset()
-    with reporter.task("Expression of all genes", len(cohort.genes)) as advance:
-        proportions = summarise(posterior["proportion"])
-        fit, predictive = check_fit(design, posterior, seed)
-        profiles, expression = infer_expression(
-            cohort, posterior, design.pilot.independence, threads, advance
+    settings = check_settings(method, draws, tune, chains, target_accept, threads, random_seed)
+    if method != "nuts" and client is not None:
+        raise InputError(
+            f"--method {method} has no chains to spread: drop --scheduler (client=), or use NUTS."
         )
-    if method == "advi":
-        proportions["ess_bulk"] = float("nan")
-    idata["predictive_checks"], idata["design"] = predictive, design.to_dataset()
+    (n_genes, factors), reporter = _check_size(n_genes, factors), Reporter(progressbar)
+    cohort = assemble(counts, samples, unknown, markers, **reading)
+    device = _check_device(device)
+
+    # With more threads the last bits, and with them the draws, would depend on the machine.
+    with cluster.connect(client) as connection, threadpool_limits(1):
+        with reporter.task("Choosing genes, pilot fit"):
+            specification = fit_pilot(make_design(cohort, n_genes), factors)
+        inference = methods.infer(specification, settings, device, extend, connection, reporter)
+        options = {
+            "unknown": unknown,
+            "markers": markers if markers is None or isinstance(markers, str) else "given",
+            "n_genes": n_genes,
+            "factors": factors,
+            "method": method,
+            "draws": inference.idata["posterior"].sizes["draw"],
+            "draws_given": draws is not None,
+            "tune": settings.tune,
+            "chains": settings.chains,
+            "target_accept": settings.target_accept,
+            "device": device,
+            "extended": extend is not None,
+            **{name: record.plain(value) for name, value in reading.items()},
+        }
+        run = record.new_record("deconvolution", settings.seed, options, cohort.files)
+        return _analyse(cohort, specification, inference, settings, run, reporter)
+
+
+def _analyse(
+    cohort: Cohort,
+    specification: Specification,
+    inference: methods.Inference,
+    settings: Settings,
+    run: dict[str, Any],
+    reporter: Reporter,
+) -> Deconvolution:
+    idata, from_chains = inference.idata, settings.method == "nuts"
+    posterior = idata["posterior"].to_dataset()
+    with reporter.task("Checking the fit"):
+        proportions = summary.summarise(posterior["proportion"], from_chains)
+        fit, idata["predictive_checks"] = check_fit(specification, posterior, settings.seed)
+    with reporter.task("Expression of all genes", len(cohort.genes)) as advance:
+        profiles, expression = infer_expression(
+            cohort, posterior, specification.pilot.independence, settings.threads, advance
+        )
+    idata["design"] = design_group.to_dataset(specification)
     idata["observed_data"] = xr.Dataset({"counts": idata["design"].to_dataset()["counts"]})
 
-    converged, convergence = judge_convergence(proportions, idata)
+    if from_chains:
+        verdict = summary.judge_chains(proportions, idata["sample_stats"])
+    else:
+        verdict = summary.judge_approximation(inference.departure, cohort.mixtures)
     run |= {
         "counts_sha256": record.checksum(cohort.counts),
         "unit": advice.describe_unit(cohort),
         "scale": advice.describe_scale(cohort),
-        "converged": converged,
-        "convergence": convergence,
+        "converged": verdict.converged,
+        "convergence": verdict.words,
         "warnings": advice.warn_of_design(cohort) + advice.warn_of_fit(cohort, proportions, fit),
-        "notes": list(cohort.notes),
+        "notes": list(map(str, cohort.notes)),
     }
-    for warning in run["warnings"] + ([] if converged else [convergence]):
+    if departure := inference.departure:
+        run["approximation_check"] = {
+            "passed": summary.approximation_holds(departure),
+            "shared": departure.shared,
+            "worst_mixture": float(departure.of_mixtures.max()),
+        }
+    for warning in run["warnings"] + ([] if verdict.converged else [verdict.words]):
         _log.warning(warning)
-    return Deconvolution(proportions, fit, run, idata, profiles, expression, model)
+    model, device = inference.extended_model, run["options"]["device"]
+    return Deconvolution(proportions, fit, run, idata, profiles, expression, model, device)

@@ -1,10 +1,28 @@
-"""Checks of the numbers that users pass."""
+"""The options that users pass, checked."""
 
 import numbers
 import secrets
+from dataclasses import dataclass
 from typing import Any
 
+from bayesops._cores import available_cores
 from bayesops._errors import InputError
+
+METHODS = ("nuts", "laplace", "advi")
+_TUNE = 100
+
+
+@dataclass(frozen=True)
+class Settings:
+    """How to draw from the posterior."""
+
+    method: str
+    draws: int | None  # None for as many as are needed
+    tune: int
+    chains: int
+    target_accept: float | None  # None for the default, which depends on the sheet
+    threads: int
+    seed: int
 
 
 def whole_number(value: Any, least: int, flag: str, argument: str | None = None) -> int:
@@ -23,3 +41,33 @@ def seed_from(random_seed: Any) -> int:
     if hasattr(random_seed, "integers"):
         return int(random_seed.integers(2**31))
     return whole_number(random_seed, 0, "seed", "random_seed")
+
+
+def check_settings(
+    method: str,
+    draws: int | None,
+    tune: int | None,
+    chains: int,
+    target_accept: float | None,
+    threads: int | None,
+    random_seed: Any,
+) -> Settings:
+    if method not in METHODS:
+        raise InputError(f'--method (method=) must be "nuts", "laplace" or "advi", not {method!r}.')
+    if target_accept is not None:
+        if method != "nuts":
+            raise InputError(f"--target-accept (target_accept=) is for NUTS. Drop it for {method}.")
+        if not (isinstance(target_accept, numbers.Real) and 0 < target_accept < 1):
+            raise InputError(
+                "--target-accept (target_accept=) must lie between 0 and 1, such as 0.95, "
+                f"not {target_accept!r}."
+            )
+    return Settings(
+        method=method,
+        draws=None if draws is None else whole_number(draws, 10, "draws"),
+        tune=_TUNE if tune is None else whole_number(tune, 10, "tune"),
+        chains=whole_number(chains, 1, "chains"),
+        target_accept=None if target_accept is None else float(target_accept),
+        threads=available_cores() if threads is None else whole_number(threads, 1, "threads"),
+        seed=seed_from(random_seed),
+    )

@@ -1,11 +1,26 @@
 """Progress bars, on standard error."""
 
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Protocol
 
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
+from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+
+_SECONDS_TO_ESTIMATE, _SECONDS_BETWEEN_LINES = 1.0, 30.0
+
+
+class Advance(Protocol):
+    def __call__(self, done: int, total: int | None = None, /) -> None:
+        """Report the amount done, and perhaps a new estimate of the total."""
+
+
+def _in_words(seconds: float) -> str:
+    if seconds < 90:
+        return f"about {max(5 * round(seconds / 5), 5)} s left"
+    return f"about {round(seconds / 60)} min left"
 
 
 @dataclass(frozen=True)
@@ -13,24 +28,27 @@ class Reporter:
     visible: bool
 
     @contextmanager
-    def task(self, description: str, total: int | None = None) -> Iterator[Callable[[int], None]]:
-        """Yields a function to call with the amount done."""
-        console, tenths = Console(stderr=True), 0
-        columns = TextColumn(f"{description:<28}"), BarColumn(), TaskProgressColumn()
+    def task(self, description: str, total: int | None = None) -> Iterator[Advance]:
+        console, start, next_line = Console(stderr=True), time.monotonic(), 0.0
+        is_log = not (console.is_terminal or console.is_jupyter)
+        columns = TextColumn(f"{description:<30}"), BarColumn(20), TimeElapsedColumn()
         with Progress(
-            *columns, TimeElapsedColumn(), console=console, disable=not self.visible
+            *columns, TextColumn("{task.fields[left]}"), console=console, disable=not self.visible
         ) as bar:
-            task = bar.add_task(description, total=total)
+            task = bar.add_task(description, total=total, left="")
 
-            def advance(done: int) -> None:
-                nonlocal tenths
-                bar.update(task, completed=done)
+            def advance(done: int, new_total: int | None = None, /) -> None:
+                nonlocal next_line, total
+                total, elapsed = new_total or total, time.monotonic() - start
+                bar.update(task, completed=done, total=total)
+                if not total or not 0 < done < total or elapsed < _SECONDS_TO_ESTIMATE:
+                    return
+                left = elapsed * (total - done) / done
+                bar.update(task, left=_in_words(left))
                 # A log file cannot show a moving bar, so long steps leave lines there.
-                is_log = not (console.is_terminal or console.is_jupyter)
-                if self.visible and is_log and total and tenths < 10 * done // total < 10:
-                    tenths = 10 * done // total
-                    if (bar.tasks[0].elapsed or 0) > 60:
-                        console.print(f"{description}: {10 * tenths}%")
+                if self.visible and is_log and elapsed >= next_line and left > 5:
+                    console.print(f"{description}: {_in_words(left)}")
+                    next_line = elapsed + _SECONDS_BETWEEN_LINES
 
             yield advance
-            bar.update(task, total=1, completed=1)
+            bar.update(task, total=1, completed=1, left="")

@@ -9,7 +9,7 @@ import pytest
 import bayesops as bo
 from bayesops import cli
 from bayesops.deconvolution import advice, sampling
-from bayesops.deconvolution.cohort import assemble
+from bayesops.deconvolution.inputs.cohort import assemble
 from bayesops.deconvolution.simulate import simulate_cohort
 
 COHORT = simulate_cohort(sources=("a", "b"), mixtures=4, references=2, genes=300)

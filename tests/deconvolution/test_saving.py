@@ -14,7 +14,7 @@ import pytest
 import xarray as xr
 
 import bayesops as bo
-from bayesops.deconvolution import folders
+from bayesops.deconvolution.output import folders
 
 FORMAT_1 = Path(__file__).parent / "format_1"
 

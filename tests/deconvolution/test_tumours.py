@@ -10,13 +10,13 @@ from hypothesis import strategies as st
 from scipy.special import softmax
 
 import bayesops as bo
-from bayesops.deconvolution.cohort import assemble
-from bayesops.deconvolution.design import make_design
-from bayesops.deconvolution.expression import split_counts
-from bayesops.deconvolution.point import update_samples, without_factors
-from bayesops.deconvolution.scale import _angle_uncertainty
+from bayesops.deconvolution.inputs.cohort import assemble
+from bayesops.deconvolution.inputs.design import make_design
+from bayesops.deconvolution.analysis.expression import split_counts
+from bayesops.deconvolution.inference.scoring import update_samples, without_factors
+from bayesops.deconvolution.model.scale import _angle_uncertainty
 from bayesops.deconvolution.simulate import simulate_cohort
-from bayesops.deconvolution.whitening import whitened_model
+from bayesops.deconvolution.inference.whitening import whitened_model
 
 ANCHORS = 6
 COHORT = simulate_cohort(

@@ -1,0 +1,1 @@
+"""Draws in, tables out: summaries, checks, warnings, expression and new samples."""

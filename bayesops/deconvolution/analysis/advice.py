@@ -1,0 +1,114 @@
+"""What the fractions mean, what fixed their scale, and what to beware of, in plain words."""
+
+import numpy as np
+import pandas as pd
+
+from bayesops.deconvolution.inputs.cohort import Cohort, Evidence
+from bayesops.deconvolution.inputs.subsets import evenly_spaced, representative_samples
+
+_FEW_REFERENCES, _FEW_MIXTURES, _FEW_ANCHORS = 3, 10, 3
+_LEAST_RESEMBLANCE, _RESEMBLANCE_GENES = 0.5, 5000
+_ABSENT_BELOW = 0.02
+_MISFIT_RATIO = 1.6
+_NAMED = 5
+
+
+def _anchors(cohort: Cohort) -> int:
+    return int(np.isfinite(cohort.known).any(axis=1).sum())
+
+
+def _rests_on_prior(cohort: Cohort) -> bool:
+    given = np.isfinite(cohort.known).any() or np.isfinite(cohort.estimates).any()
+    return set(cohort.evidence) == {Evidence.PURE, Evidence.NONE} and not given
+
+
+def describe_unit(cohort: Cohort) -> str:
+    if _anchors(cohort):
+        return "Fractions are in the unit of the known_ columns."
+    return "Fractions are shares of the reads, not of cells or of RNA mass."
+
+
+def describe_scale(cohort: Cohort) -> str:
+    if anchors := _anchors(cohort):
+        return f"The known_ fractions of {anchors} mixture(s) fixed the scale."
+    if cohort.defined_by(Evidence.PURE).all():
+        return "The pure samples fixed the scale."
+    if _rests_on_prior(cohort):
+        return "Only the prior fixed the scale."
+    if np.isfinite(cohort.estimates).any():
+        return "The estimate_ columns fixed the scale, loosely: it shares any bias that they have."
+    return "Marker genes and the prior fixed the scale, loosely: trust the order of samples more."
+
+
+def _resemblance(cohort: Cohort) -> dict[str, float]:
+    """For each source with pure samples, its best correlation with a mixture, in log counts."""
+    rows = representative_samples(cohort.pure_source)
+    genes = evenly_spaced(np.flatnonzero(cohort.counts.max(axis=1) > 0), _RESEMBLANCE_GENES)
+    rates = cohort.counts_of(genes, rows) / cohort.totals[rows, None] * np.median(cohort.totals)
+    mixtures, best = rates[cohort.is_mixture[rows]], {}
+    mixtures = np.log1p(np.vstack([mixtures, mixtures.mean(axis=0)]))
+    for j in np.flatnonzero(cohort.defined_by(Evidence.PURE)):
+        reference = np.log1p(rates[cohort.pure_source[rows] == j].mean(axis=0))
+        with np.errstate(invalid="ignore"):
+            best[cohort.sources[j]] = np.nan_to_num(np.corrcoef(reference, mixtures)[0, 1:]).max()
+    return best
+
+
+def warn_of_design(cohort: Cohort) -> list[str]:
+    warnings = []
+    if _rests_on_prior(cohort):
+        warnings.append(
+            "Only the prior fixed the scale, so the order of the samples can be right while all "
+            "fractions are too high or too low. Add known_ or estimate_ columns, or markers."
+        )
+    for j in np.flatnonzero(cohort.defined_by(Evidence.PURE)):
+        if (count := (cohort.pure_source == j).sum()) < _FEW_REFERENCES:
+            warnings.append(
+                f"{cohort.sources[j]} has only {count} pure sample(s), too few to show how it "
+                f"varies. Intervals may be too narrow; {_FEW_REFERENCES} or more are better."
+            )
+    for source, correlation in _resemblance(cohort).items():
+        if correlation < _LEAST_RESEMBLANCE:
+            warnings.append(
+                f"The pure samples of {source} resemble none of the mixtures (best correlation "
+                f"{correlation:.2f}). Check their tissue, their protocol and their gene ids."
+            )
+    if not cohort.defined_by(Evidence.PURE).all() and len(cohort.mixtures) < _FEW_MIXTURES:
+        warnings.append(
+            f"A source without pure samples is learnt from only {len(cohort.mixtures)} mixtures."
+        )
+    if 0 < _anchors(cohort) < _FEW_ANCHORS:
+        warnings.append(
+            f"With {_anchors(cohort)} known mixture(s), the scatter between samples, and so the "
+            "width of the intervals, comes largely from the prior."
+        )
+    return warnings
+
+
+def warn_of_outliers(fit: pd.DataFrame) -> list[str]:
+    outliers = fit[fit["outlier"]].sort_values("score", ascending=False)["sample"].tolist()
+    if not outliers:
+        return []
+    names = ", ".join(outliers[:_NAMED]) + (" and others" if len(outliers) > _NAMED else "")
+    return [
+        f"The model fits {len(outliers)} sample(s) poorly: {names}. They may be mislabelled, "
+        "degraded, or hold another source."
+    ]
+
+
+def warn_of_fit(cohort: Cohort, proportions: pd.DataFrame, fit: pd.DataFrame) -> list[str]:
+    warnings = warn_of_outliers(fit)
+    for source, most in proportions.groupby("source", sort=False)["mean"].max().items():
+        if most < _ABSENT_BELOW:
+            warnings.append(
+                f"{source} makes up under {_ABSENT_BELOW:.0%} of every mixture: it is absent, or "
+                "its references resemble none of the mixtures."
+            )
+    mixed, pure = (fit["score"][(fit["source"] == "") == kind].median() for kind in (True, False))
+    if cohort.defined_by(Evidence.PURE).all() and max(mixed / pure, pure / mixed) > _MISFIT_RATIO:
+        warnings.append(
+            "The mixtures are not well described as blends of the pure samples (median fit "
+            f"scores {mixed:.1f} and {pure:.1f}). Look for a batch effect, or add the missing "
+            "source with --unknown (unknown=)."
+        )
+    return warnings

@@ -1,0 +1,102 @@
+"""The table of proportions, and the verdict on the draws behind it."""
+
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from bayesops.deconvolution.inference.convergence import ESS_AT_LEAST, R_HAT_AT_MOST, diagnose
+from bayesops.deconvolution.inference.laplace import Departure
+
+INTERVAL = (0.05, 0.95)
+_DEPARTURE_AT_MOST = 0.5  # as when the true sd is 1.8 times the approximate one
+_NAMED = 3
+
+
+class Verdict(NamedTuple):
+    converged: bool
+    words: str
+
+
+def summarise(draws: xr.DataArray, from_chains: bool = True) -> pd.DataFrame:
+    """One row for each mixture and source, from (chain, draw, mixture, source)."""
+    values = draws.to_numpy()
+    lower, upper = np.quantile(values, INTERVAL, axis=(0, 1))
+    r_hat, ess = diagnose(values) if from_chains else np.full((2, *lower.shape), np.nan)
+    columns = {
+        "mean": values.mean(axis=(0, 1)),
+        "sd": values.std(axis=(0, 1), ddof=1),
+        "lower": lower,
+        "upper": upper,
+        "r_hat": r_hat,
+        "ess_bulk": ess,
+    }
+    labels = [draws[axis].to_numpy().tolist() for axis in ("mixture", "source")]
+    index = pd.MultiIndex.from_product(labels, names=["sample", "source"])
+    return pd.DataFrame({name: v.ravel() for name, v in columns.items()}, index).reset_index()
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:_NAMED]) + (" and others" if len(names) > _NAMED else "")
+
+
+def judge_chains(proportions: pd.DataFrame, sample_stats: xr.DataTree) -> Verdict:
+    r_hat, ess, diverging = proportions["r_hat"], proportions["ess_bulk"], sample_stats["diverging"]
+    facts = f"smallest effective sample size {ess.min():.0f}, {int(diverging.sum())} divergences"
+    if r_hat.isna().all():
+        words = f"Convergence cannot be judged from one chain ({facts}). Run at least two."
+        return Verdict(False, words)
+    facts = f"largest R-hat {r_hat.max():.3f}, {facts}"
+    disagree, few = r_hat.round(3) > R_HAT_AT_MOST, ess < ESS_AT_LEAST
+    problems = [
+        (disagree.any(), f"the chains disagree (R-hat above {R_HAT_AT_MOST})"),
+        (few.any(), f"there are under {ESS_AT_LEAST} effective draws"),
+        (diverging.any(), "some trajectories diverged"),
+    ]
+    if not (found := [text for present, text in problems if present]):
+        return Verdict(True, f"The sampler converged: {facts}.")
+    words = f"The sampler has not fully converged: {'; '.join(found)} ({facts})."
+    if len(slow := proportions[disagree | few].sort_values("ess_bulk")):
+        words += (
+            f" This affects {len(slow)} of the {len(proportions)} proportions, in "
+            f"{_some(list(slow['sample'].unique()))}. Treat their intervals as rough, or run again "
+            f"with --draws {2 * diverging.sizes['draw']} (draws=)."
+        )
+    if diverging.any():
+        words += " Against divergences, raise --target-accept (target_accept=) towards 0.99."
+    return Verdict(False, words)
+
+
+def approximation_holds(departure: Departure) -> bool:
+    return bool(max(departure.shared, departure.of_mixtures.max()) <= _DEPARTURE_AT_MOST)
+
+
+def judge_approximation(departure: Departure | None, mixtures: pd.Index) -> Verdict:
+    """`departure` is None for ADVI, which does not check itself."""
+    if departure is None:
+        return Verdict(
+            False,
+            "Approximate: this is a quick variational fit (ADVI), whose intervals may be too "
+            "narrow. Run NUTS, the default, before you rely on it.",
+        )
+    start = "Approximate: this is a Gaussian (Laplace) approximation, with no sampler."
+    order = np.argsort(-departure.of_mixtures, kind="stable")
+    poor = list(mixtures[order][departure.of_mixtures[order] > _DEPARTURE_AT_MOST])
+    if approximation_holds(departure):
+        advice = (
+            "It passed its own check. Use NUTS, the default, for results that you will publish, "
+            "and where the ends of an interval matter."
+        )
+    elif departure.shared > _DEPARTURE_AT_MOST:
+        advice = (
+            "It failed its own check: the uncertainty that all mixtures share is not Gaussian, so "
+            "every interval may be off. Use NUTS instead (--method nuts)."
+        )
+    else:
+        advice = (
+            f"It failed its own check for {len(poor)} of the {len(mixtures)} mixtures "
+            f"({_some(poor)}), whose intervals may be off. If they matter, use NUTS instead "
+            "(--method nuts)."
+        )
+    return Verdict(False, f"{start} {advice}")

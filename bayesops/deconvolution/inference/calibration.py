@@ -1,0 +1,124 @@
+"""Centre the whitening on the posterior, and fit each coordinate's scale and skew.
+
+If the whitened posterior is a standard normal, its gradient at u is -u, and the residual
+`gradient + u` vanishes. Averages over standard normal draws of u, in antithetic pairs, give
+
+    shift += mean(residual)                   natural-gradient steps of variational inference
+    skew  += mean(residual * (u^2 - 1)) / 6
+    scale *= sqrt(sd(u) / sd(gradient))       as nutpie adapts its mass matrix
+
+The mean squared residual is the Fisher divergence: how far the posterior still is from normal.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from bayesops.deconvolution.inference.bijections import SKEW_WIDTH, Marginals
+from bayesops.deconvolution.inference.measurements import with_measurements
+from bayesops.deconvolution.inference.target import Density, Target
+from bayesops.deconvolution.inference.whitening import Whitening, from_information
+from bayesops.deconvolution.model.density import Values
+from bayesops.deconvolution.model.specification import COUNT_VARIABLES
+
+# Pairs of draws in each step. The Fisher information is taken afresh for each round of centring.
+_CENTRING_ROUNDS, _SHAPING_STEPS = ((2, 2, 2, 2), (2, 2, 2, 2), (4, 4)), (8, 16, 32)
+_STEPS_FOR_EXTENSIONS = (2,) * 12
+_RATE, _LONGEST_SHIFT, _LARGEST_RESIDUAL, _GREATEST_SKEW = 0.6, 1.5, 3.0, 0.7
+_PRECISION_RANGE = (0.25, 100.0)  # what one step believes of it
+# Under a standard normal, the skew term of `Marginals` is about this times (u^2 - 1), plus this.
+_SKEW_AS_SQUARE, _SKEW_MEAN = 0.38 / SKEW_WIDTH, 0.44 / SKEW_WIDTH
+_ATTEMPTS = 8
+
+
+def gradients(whitening: Whitening, density: Density, white: np.ndarray) -> np.ndarray:
+    return np.array([whitening.log_density(density, point)[1] for point in white])
+
+
+def _antithetic_gradients(
+    whitening: Whitening, density: Density, white: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The gradient's even and odd parts. A pair where it is not finite moves inwards, in place."""
+    even, odd = np.empty((2, *white.shape))
+    for n, point in enumerate(white):
+        for _ in range(_ATTEMPTS):
+            ahead, behind = gradients(whitening, density, np.array([point, -point]))
+            if np.isfinite(ahead).all() and np.isfinite(behind).all():
+                break
+            point /= 2
+        else:
+            raise FloatingPointError(
+                "The model's gradient is not finite near the pilot fit. If the model was extended, "
+                "check the added terms at their starting values with `model.debug()`."
+            )
+        even[n], odd[n] = (ahead + behind) / 2, (ahead - behind) / 2
+    return even, odd
+
+
+def _step(
+    whitening: Whitening, density: Density, white: np.ndarray, reshaped: np.ndarray | bool
+) -> Whitening:
+    """Move every coordinate, and change the scale and skew of those that are `reshaped`."""
+    (even, odd), old = _antithetic_gradients(whitening, density, white), whitening.marginals
+    precision = np.sqrt((odd**2).sum(axis=0) / (white**2).sum(axis=0))
+    shift = np.clip(even.mean(axis=0) / np.maximum(precision, 1), -_LONGEST_SHIFT, _LONGEST_SHIFT)
+    scale = old.scale * np.clip(precision, *_PRECISION_RANGE) ** (-_RATE / 2 * reshaped)
+    residuals = np.clip(even - even.mean(axis=0), -_LARGEST_RESIDUAL, _LARGEST_RESIDUAL)
+    by_square = (residuals * (white**2 - 1)).mean(axis=0) / 6 * reshaped
+    skew = np.clip(old.skew + _RATE * by_square / _SKEW_AS_SQUARE, -_GREATEST_SKEW, _GREATEST_SKEW)
+    shift = old.shift + old.scale * (_RATE * shift - (skew - old.skew) * _SKEW_MEAN)
+    return replace(whitening, marginals=Marginals(shift, scale, skew))
+
+
+def _rescale_slow_directions(
+    whitening: Whitening, of_counts: Density, base: np.ndarray
+) -> Whitening:
+    """Correct their precision by secants. The information leaves out the priors' true curvature."""
+
+    def density(values: Values) -> tuple[float, Values]:
+        logp, gradient = of_counts({name: values[name] for name in COUNT_VARIABLES})
+        return logp, {name: np.zeros_like(value) for name, value in values.items()} | gradient
+
+    slow = whitening.slow_directions
+    base = base - (base @ slow.directions.T) @ slow.directions
+    ahead, behind = (gradients(whitening, density, base + s * slow.directions) for s in (1, -1))
+    precision = (behind - ahead).reshape(slow.directions.shape) @ slow.directions.T / 2
+    eigenvalues, rotation = np.linalg.eigh((precision + precision.T) / 2)
+    correction = rotation * np.clip(eigenvalues, *_PRECISION_RANGE) ** -0.5 @ rotation.T
+    return replace(whitening, slow_directions=replace(slow, root=correction @ slow.root))
+
+
+def calibrate(
+    target: Target, rng: np.random.Generator, advance: Callable[[int], None] = lambda done: None
+) -> Whitening:
+    specification, layout, density = target.specification, target.layout, target.log_density
+    centre, sds = dict(target.centre), dict(target.sds)
+    added = layout.join({name: name not in specification.data.priors for name in layout.shapes})
+
+    def draws(pairs: int) -> np.ndarray:
+        return rng.normal(size=(pairs, layout.size))
+
+    for number, steps in enumerate(_CENTRING_ROUNDS, 1):
+        whitening = from_information(specification, layout, centre, sds)
+        if number == len(_CENTRING_ROUNDS):
+            whitening = _rescale_slow_directions(whitening, density, draws(1)[0])
+        whitening = with_measurements(specification, whitening)
+        # Nothing is known of the variables that `extend` added, so they take more steps.
+        for pairs in (*steps, *_STEPS_FOR_EXTENSIONS * bool(added.any())):
+            whitening = _step(whitening, density, draws(pairs), added)
+        median, scales = (
+            whitening.values(np.zeros(layout.size)),
+            layout.split(whitening.marginals.scale),
+        )
+        centre |= {name: median[name] for name in COUNT_VARIABLES}
+        for name in set(layout.shapes) - set(specification.data.priors):
+            centre[name], sds[name] = median[name], sds[name] * scales[name]
+        advance(number)
+    for number, pairs in enumerate(_SHAPING_STEPS, len(_CENTRING_ROUNDS) + 1):
+        whitening = _step(whitening, density, draws(pairs), True)
+        advance(number)
+    return whitening
+
+
+STAGES = len(_CENTRING_ROUNDS) + len(_SHAPING_STEPS)

@@ -1,0 +1,65 @@
+"""Run independent jobs on a Dask cluster."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import cloudpickle
+from threadpoolctl import threadpool_limits
+
+from bayesops._errors import InputError
+
+
+@contextmanager
+def connect(client: Any) -> Iterator[Any]:
+    """Pass None and a `distributed.Client` through; connect to a scheduler's address."""
+    if not isinstance(client, str):
+        yield client
+        return
+    try:
+        from distributed import Client
+    except ImportError as error:
+        raise InputError(
+            'A scheduler needs Dask: install the extra, with pip install ".[dask]".'
+        ) from error
+    try:
+        connection = Client(client, timeout=15, set_as_default=False)
+    except (OSError, ValueError) as error:
+        raise InputError(
+            f"No Dask scheduler answers at {client!r} ({error}). Give the address that the "
+            "scheduler prints, as in tcp://host:8786."
+        ) from error
+    with connection:
+        yield connection
+
+
+def _call(payload: bytes) -> Any:
+    function, arguments = cloudpickle.loads(payload)
+    # For good, since a worker's other threads may be in the midst of their own jobs.
+    threadpool_limits(1, "blas")
+    return function(*arguments)
+
+
+def ordered_map[T](
+    client: Any, function: Callable[..., T], jobs: Iterable[tuple[Any, ...]]
+) -> Iterator[T]:
+    """Yield results in the jobs' order, with few jobs in flight so that memory stays bounded.
+
+    Each job carries its data, so the scheduler can hand it to another worker if one dies.
+    """
+    if client is None:
+        yield from (function(*arguments) for arguments in jobs)
+        return
+    pending: deque[Any] = deque()
+    try:
+        for arguments in jobs:
+            pending.append(
+                client.submit(_call, cloudpickle.dumps((function, arguments)), pure=False)
+            )
+            if len(pending) >= max(2 * sum(client.nthreads().values()), 8):
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        client.cancel(list(pending))

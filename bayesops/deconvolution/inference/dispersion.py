@@ -1,0 +1,104 @@
+"""Each source's dispersion for each gene, by empirical Bayes shrinkage towards a trend.
+
+    variance[s, g]       = mean + mean^2 * sum_j noise_shares[j, s, g] * dispersion[j, g]
+    log dispersion[j, g] = trend_j(expression) + Normal(0, 0.7)[g] + Normal(0, 0.5)[j, g]
+
+The fit is a pseudo-likelihood: a gamma regression of squared residuals on their variances, by
+Fisher scoring. Each residual is divided by one minus its leverage, the diagonal of the hat
+matrix, to make up for what the fit has taken from it.
+"""
+
+import numpy as np
+from scipy.special import softmax
+
+from bayesops.deconvolution.model.mean import TYPICAL_DISPERSION, Expected, Point, noise_shares
+
+LEAST, GREATEST = 1e-5, 20.0
+_GENE_SPREAD = 0.7  # prior sd of a gene's log dispersion about the trend, shared by the sources
+_SOURCE_SPREAD = 0.5  # and of each source's about that
+_TREND_KNOTS = 5
+_GREATEST_SQUARED_RESIDUAL = 30.0  # one wild count must not make a gene useless
+_INDEPENDENCE_GRID = np.linspace(0, 1, 6)
+
+
+def _hat_functions(level: np.ndarray) -> np.ndarray:
+    """A piecewise linear basis over the ranks of `level`: (G, knots)."""
+    knots = min(_TREND_KNOTS, 1 + len(level) // 50)
+    position = level.argsort().argsort() / max(len(level) - 1, 1) * (knots - 1)
+    return np.maximum(1 - np.abs(position[:, None] - np.arange(knots)), 0)
+
+
+def approximate_leverage(
+    point: Point, expected: Expected, gene_covariance: np.ndarray
+) -> np.ndarray:
+    """(S, G): exact through each gene's profiles, and on average through the other parameters."""
+    genes = expected.mean.shape[1]
+    shares = expected.shares.transpose(2, 1, 0)
+    own = np.einsum("gsj,gsj->sg", shares @ gene_covariance, shares)
+    present = np.isfinite(point.abundance)
+    per_sample = present @ (1 + point.ranks) / genes
+    loadings = np.einsum(
+        "jsg,j->sg", expected.shares, point.ranks / np.maximum(present.sum(axis=0), 1)
+    )
+    return own * expected.information + per_sample[:, None] + loadings
+
+
+def _squared_residuals(counts: np.ndarray, expected: Expected, leverage: np.ndarray) -> np.ndarray:
+    return (counts - expected.mean) ** 2 / (1 - np.minimum(leverage, 0.95))
+
+
+def update_dispersion(point: Point, counts: np.ndarray, gene_covariance: np.ndarray) -> None:
+    """One damped scoring step."""
+    expected = point.expected()
+    leverage = approximate_leverage(point, expected, gene_covariance)
+    mean, (sources, genes) = expected.mean, point.dispersion.shape
+    variance = mean * (1 + expected.dispersion * mean)
+    ratio = _squared_residuals(counts, expected, leverage) / variance
+    kurtosis = 2 + 6 * expected.dispersion + 1 / variance
+    ratio = np.minimum(ratio, _GREATEST_SQUARED_RESIDUAL * np.sqrt(kurtosis / 2))
+    weight = np.maximum(1 - leverage, 0) / kurtosis
+    slopes = noise_shares(expected.shares, point.independence) * (mean**2 / variance)
+    slopes = (slopes * point.dispersion[:, None]).transpose(2, 0, 1)
+    fisher = (slopes * weight.T[:, None]) @ slopes.transpose(0, 2, 1)
+    current = np.log(point.dispersion.T)[:, :, None]
+    working_response = slopes @ (weight * (ratio - 1)).T[:, :, None] + fisher @ current
+
+    # The trend is the generalised least-squares fit, with the genes' own terms integrated out.
+    prior = _GENE_SPREAD**2 + _SOURCE_SPREAD**2 * np.eye(sources)
+    shrink = np.linalg.inv(np.eye(sources) + fisher @ prior)
+    hats = np.stack([_hat_functions(level) for level in point.profile], axis=1)
+    knots = hats.shape[2]
+    design = (hats[:, :, None] * np.eye(sources)[:, :, None]).reshape(genes, sources, -1)
+    # Where the data say little, knots and sources lean on each other.
+    size = sources * knots
+    tie = np.eye(size) - 0.999 / size
+    rows = design.reshape(-1, size)
+    gram = rows.T @ (shrink @ fisher @ design).reshape(-1, size) + tie
+    target = rows.T @ (shrink @ working_response).ravel() + tie.sum(axis=1) * np.log(
+        TYPICAL_DISPERSION
+    )
+    trend = (design @ np.linalg.solve(gram, target))[:, :, None]
+    proposal = trend + prior @ shrink @ (working_response - fisher @ trend)
+    step = np.clip(proposal - current, -1, 1)[:, :, 0].T
+    point.dispersion = np.clip(point.dispersion * np.exp(0.7 * step), LEAST, GREATEST)
+
+
+def update_independence(point: Point, counts: np.ndarray, gene_covariance: np.ndarray) -> None:
+    """Whether mixtures are as noisy as pure samples, or sources' noises average out in them.
+
+    It is the mean over a grid, weighted by the Gaussian pseudo-likelihood.
+    """
+    expected = point.expected()
+    leverage = approximate_leverage(point, expected, gene_covariance)
+    squares, mean = _squared_residuals(counts, expected, leverage), expected.mean
+    common, own = (
+        np.einsum("jsg,jg->sg", noise_shares(expected.shares, end), point.dispersion)
+        for end in (0, 1)
+    )
+    weight = 1 / (2 + 6 * expected.dispersion + 1 / mean)
+    fits = []
+    for value in _INDEPENDENCE_GRID:
+        variance = mean * (1 + (common + value * (own - common)) * mean)
+        ratio = np.minimum(squares / variance, 10 * _GREATEST_SQUARED_RESIDUAL)
+        fits.append(-(weight * (ratio + np.log(variance))).sum())
+    point.independence = float(softmax(fits) @ _INDEPENDENCE_GRID)

@@ -1,0 +1,128 @@
+"""One stretch of a NUTS chain by nutpie, on a density that is already whitened.
+
+nutpie would estimate a mass matrix afresh in each run, from one gradient at first, and spend
+thousands of steps on that. Here its hook for normalising flows is given the identity instead, so
+a chain can start at a known step size, stop, and go on later in another process. nutpie does not
+document that hook, and this is the only module that uses it.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import nutpie
+import pyarrow
+from nutpie import _lib
+from nutpie.sample import CompiledModel
+
+type LogDensity = Callable[[np.ndarray], tuple[float, np.ndarray]]
+
+STATS = ("diverging", "energy", "logp", "depth", "n_steps", "step_size", "maxdepth_reached")
+
+
+class Stretch(NamedTuple):
+    draws: np.ndarray  # (draws, n)
+    gradients: np.ndarray  # likewise
+    acceptance: float
+    stats: dict[str, np.ndarray]
+
+
+class _Identity:
+    """nutpie's interface to a flow. Each method returns the position and gradient unchanged."""
+
+    transformation_id = 0
+
+    def __init__(self, log_density: LogDensity) -> None:
+        self._log_density = log_density
+
+    def update(self, *draws: object) -> None:
+        pass
+
+    def inv_transform(self, position: np.ndarray, gradient: np.ndarray) -> tuple[object, ...]:
+        return 0.0, position, gradient
+
+    def init_from_transformed_position(self, position: np.ndarray) -> tuple[object, ...]:
+        logp, gradient = self._log_density(position)
+        return logp, 0.0, position, gradient, gradient
+
+    def init_from_untransformed_position(self, position: np.ndarray) -> tuple[object, ...]:
+        logp, gradient = self._log_density(position)
+        return logp, 0.0, gradient, position, gradient
+
+
+@dataclass(frozen=True)
+class _Model(CompiledModel):
+    log_density: LogDensity
+    start: np.ndarray
+
+    @property
+    def n_dim(self) -> int:
+        return len(self.start)
+
+    @property
+    def coords(self) -> dict[str, object]:
+        return {}
+
+    def _make_sampler(
+        self, settings: object, _: object, cores: int, *progress_and_store: object
+    ) -> object:
+        sizes: dict[str, int] = {}
+        variables = _lib.PyVariable.new_variables(
+            ["white"], ["float64"], [(self.n_dim,)], sizes, {}
+        )
+        model = _lib.PyModel(
+            lambda: self.log_density,
+            lambda *seeds: lambda position: {"white": position},
+            variables,
+            self.n_dim,
+            dim_sizes=sizes,
+            coords={},
+            init_point_func=lambda seed: self.start,
+            transform_adapter=lambda *start: _Identity(self.log_density),
+        )
+        return _lib.PySampler.from_pyfunc(settings, cores, model, *progress_and_store)
+
+
+def run_stretch(
+    log_density: LogDensity, start: np.ndarray, seed: int, draws: int, step_size: float, depth: int
+) -> Stretch:
+    errors: list[BaseException] = []
+
+    def guarded(position: np.ndarray) -> tuple[float, np.ndarray]:
+        try:
+            return log_density(position)
+        except BaseException as error:  # nutpie would keep only its text
+            errors.append(error)
+            raise
+
+    try:
+        trace = nutpie.sample(
+            _Model({}, guarded, start),
+            draws=draws,
+            tune=0,
+            chains=1,
+            cores=1,
+            seed=seed,
+            adaptation="flow",
+            exact_normal_trajectory=True,
+            step_size_adapt_method=repr(float(step_size)),  # a number fixes the step size
+            maxdepth=depth,
+            store_gradient=True,
+            progress_bar=False,
+            return_raw_trace=True,
+        )
+    finally:
+        if errors:
+            raise errors[0]
+    (positions,), (stats,) = trace.get_arrow_trace()
+
+    def vectors(column: object) -> np.ndarray:
+        return pyarrow.array(column).flatten().to_numpy().reshape(draws, len(start))
+
+    return Stretch(
+        vectors(positions.column("white")),
+        vectors(stats.column("gradient")),
+        float(stats.column("mean_tree_accept").to_numpy().mean()),
+        {name: np.array(stats.column(name).to_numpy()) for name in STATS},
+    )

@@ -1,0 +1,210 @@
+"""NUTS on the whitened posterior, in stretches, until the proportions have converged.
+
+The integrator follows the standard normal exactly, and takes steps only for what is left of the
+density (split Hamiltonian Monte Carlo). A standard normal's trajectories turn back after a time
+of pi, so the tree is not grown beyond that: draws then lie about a quarter turn apart, where both
+their values and their squares are least correlated.
+
+A stretch depends only on its seed, its start and settings that all chains share. So the result
+is the same on any number of cores, and on a cluster.
+"""
+
+import math
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+import xarray as xr
+from scipy.special import erfcinv
+
+from bayesops._cpu.threads import num_threads, set_num_threads
+from bayesops.deconvolution.inference import cluster
+from bayesops.deconvolution.inference.bijections import Affine
+from bayesops.deconvolution.inference.convergence import Monitor
+from bayesops.deconvolution.inference.draws import Recorder
+from bayesops.deconvolution.inference.nutpie_chain import STATS, Stretch, run_stretch
+from bayesops.deconvolution.inference.target import Density
+from bayesops.deconvolution.inference.whitening import Whitening
+from bayesops.deconvolution.inputs.design import Design
+from bayesops.deconvolution.model.density import Values
+from bayesops.deconvolution.options import Settings
+from bayesops.deconvolution.progress import Advance
+
+if TYPE_CHECKING:
+    from distributed import Client
+
+_MOST_DRAWS = 1000
+_FEWEST_DRAWS, _USUAL_DRAWS, _STRETCH, _TUNING_STRETCH = 100, 400, 50, 10
+_FIRST_STEP, _SHORTEST_TIME, _LONGEST_TIME, _GREATEST_DEPTH = 0.4, 2.4, 3.4, 10
+_REFITS, _FEWEST_TO_REFIT, _MISFIT = (0.4, 0.7), 60, 1.4
+
+
+class Trajectory(NamedTuple):
+    step_size: float
+    depth: int
+
+    @classmethod
+    def within(cls, longest_step: float) -> "Trajectory":
+        """The fewest steps that last about pi. Three long ones serve only a near-perfect normal."""
+        fewest = 2 if longest_step > 1 else 3
+        depth = min(
+            max(math.ceil(math.log2(_SHORTEST_TIME / longest_step)), fewest), _GREATEST_DEPTH
+        )
+        return cls(min(longest_step, _LONGEST_TIME / 2**depth), depth)
+
+
+def default_target_accept(design: Design) -> float:
+    """Anchors leave a curved ridge between the variables of the scale, which wants short steps."""
+    return 0.9 if design.has_anchors else 0.7
+
+
+def _step_for(target_accept: float, step_size: float, acceptance: float) -> float:
+    """Energy errors grow as the step's square, so the acceptance rate is erfc(c * step^2)."""
+    return step_size * math.sqrt(erfcinv(target_accept) / erfcinv(np.clip(acceptance, 0.01, 0.995)))
+
+
+def _stretch(
+    density: Density,
+    whitening: Whitening,
+    trajectory: Trajectory,
+    length: int,
+    start: np.ndarray,
+    seed: int,
+    stop: threading.Event | None = None,
+) -> Stretch:
+    def log_density(white: np.ndarray) -> tuple[float, np.ndarray]:
+        if stop and stop.is_set():
+            raise InterruptedError
+        return whitening.log_density(density, white)
+
+    return run_stretch(log_density, start, seed, length, *trajectory)
+
+
+class _Chains:
+    """Where each chain stands, and the means to advance them all."""
+
+    def __init__(
+        self,
+        density: Density,
+        whitening: Whitening,
+        settings: Settings,
+        run: Callable[[list[tuple[object, ...]]], list[Stretch]],
+    ) -> None:
+        self.whitening, self._density, self._run = whitening, density, run
+        self._seeds = [np.random.default_rng([settings.seed, 1, n]) for n in range(settings.chains)]
+        self._positions = [rng.normal(size=whitening.layout.size) for rng in self._seeds]
+
+    def advance(self, trajectory: Trajectory, length: int) -> list[Stretch]:
+        shared = self._density, self.whitening, trajectory, length
+        starts = zip(self._positions, self._seeds, strict=True)
+        stretches = self._run([(*shared, start, int(rng.integers(2**63))) for start, rng in starts])
+        self._positions = [stretch.draws[-1] for stretch in stretches]
+        return stretches
+
+    def refit(self, stretches: list[Stretch]) -> None:
+        """Shift and scale the coordinates that the draws show to be clearly off.
+
+        Log profiles stay: their rare trips into the prior's tail would be taken for the rule.
+        """
+        draws, gradients = (
+            np.concatenate(x) for x in zip(*(s[:2] for s in stretches), strict=True)
+        )
+        if len(draws) < _FEWEST_TO_REFIT or not draws.std(axis=0).all():
+            return
+        scale = np.sqrt(draws.std(axis=0) / np.maximum(gradients.std(axis=0), 1e-3))
+        is_off = np.abs(np.log(scale)) > np.log(_MISFIT) / 2
+        is_off &= np.abs(np.log(np.sqrt((draws**2).mean(axis=0)))) > np.log(_MISFIT)
+        is_off[self.whitening.layout.slices["log_profile"]] = False
+        shift, scale = draws.mean(axis=0) * is_off, np.where(is_off, scale, 1.0)
+        old = self.whitening.adapted
+        adapted = Affine(old.shift + old.scale * shift, old.scale * scale)
+        self.whitening = replace(self.whitening, adapted=adapted)
+        self._positions = [(position - shift) / scale for position in self._positions]
+
+
+@contextmanager
+def _runner(
+    client: "Client | None", settings: Settings
+) -> Iterator[Callable[[list[tuple[object, ...]]], list[Stretch]]]:
+    if client is not None:
+        yield lambda jobs: list(cluster.ordered_map(client, _stretch, jobs))
+        return
+    stop = threading.Event()
+    # Chains come first; cores beyond one for each go to the kernels.
+    earlier = set_num_threads(max(settings.threads // settings.chains, num_threads()))
+    with ThreadPoolExecutor(settings.threads) as pool:
+        try:
+            yield lambda jobs: list(pool.map(lambda job: _stretch(*job, stop), jobs))
+        finally:
+            stop.set()  # after an error or Ctrl-C, the other chains end at their next step
+            set_num_threads(earlier)
+
+
+def _warm_up(
+    chains: _Chains, tune: int, target_accept: float, advance: Callable[[int], None]
+) -> Trajectory:
+    """Adapt one step size to all chains, by stochastic approximation."""
+    longest_step, since_refit, refits = _FIRST_STEP, [], [tune * at for at in _REFITS]
+    for number, done in enumerate(range(0, tune, _TUNING_STRETCH)):
+        trajectory, length = Trajectory.within(longest_step), min(_TUNING_STRETCH, tune - done)
+        stretches = chains.advance(trajectory, length)
+        acceptance = float(np.mean([stretch.acceptance for stretch in stretches]))
+        proposal = _step_for(target_accept, trajectory.step_size, acceptance)
+        # A step that fails outright is cut at once. Otherwise the estimates are averaged.
+        gain = 1.0 if acceptance < target_accept / 2 else (number + 1) ** -0.6
+        longest_step *= (proposal / longest_step) ** gain
+        since_refit += stretches
+        if refits and done + length >= refits[0]:
+            chains.refit(since_refit)
+            since_refit, refits = [], refits[1:]
+        advance(done + length)
+    return Trajectory.within(longest_step)
+
+
+def sample(
+    density: Density,
+    whitening: Whitening,
+    recorder: Recorder,
+    settings: Settings,
+    client: "Client | None",
+    advance: Advance,
+) -> xr.DataTree:
+    """`advance` gets the iterations done in each chain, and an estimate of their total."""
+    batches: list[list[Values]] = [[] for _ in range(settings.chains)]
+    stats: list[list[dict[str, np.ndarray]]] = [[] for _ in range(settings.chains)]
+    rng, most = np.random.default_rng([settings.seed, 2]), settings.draws or _MOST_DRAWS
+    expected, done = settings.draws or _USUAL_DRAWS, 0
+    monitor = Monitor(math.prod(recorder.specification.shape_of("proportion")))
+    with _runner(client, settings) as run:
+        chains = _Chains(density, whitening, settings, run)
+        target_accept = settings.target_accept or default_target_accept(
+            recorder.specification.design
+        )
+        trajectory = _warm_up(
+            chains, settings.tune, target_accept, lambda n: advance(n, settings.tune + expected)
+        )
+        while done < expected:
+            length = min(_STRETCH, most - done)
+            for chain, stretch in enumerate(chains.advance(trajectory, length)):
+                batches[chain].append(recorder.variables(chains.whitening, stretch.draws, rng))
+                stats[chain].append(stretch.stats)
+            done += length
+            if settings.draws is None and _FEWEST_DRAWS <= done < most:
+                draws = np.array([np.concatenate([b["proportion"] for b in c]) for c in batches])
+                shortfall = monitor.shortfall(draws.reshape(settings.chains, done, -1))
+                expected = min(math.ceil(done * shortfall), most)
+            advance(settings.tune + done, settings.tune + expected)
+    posterior = recorder.dataset(batches)
+    columns = {
+        name: (
+            ("chain", "draw"),
+            [np.concatenate([part[name] for part in chain]) for chain in stats],
+        )
+        for name in STATS
+    }
+    sample_stats = xr.Dataset(columns, {axis: posterior[axis] for axis in ("chain", "draw")})
+    return xr.DataTree.from_dict({"posterior": posterior, "sample_stats": sample_stats})

@@ -1,0 +1,86 @@
+"""Fisher scoring for the posterior mode of the negative binomial mixture.
+
+Given the genes' parameters the samples are independent, and the other way round, so each step is
+a batch of small generalised linear models. With X the derivatives of the log means,
+
+    score       = (count - mean) / (1 + dispersion * mean)
+    information = mean / (1 + dispersion * mean)
+    step        = inverse(X diag(information) X' + prior precision) (X score + prior slope)
+"""
+
+import numpy as np
+from scipy.special import softmax
+
+from bayesops.deconvolution.inputs.cohort import MIXTURE
+from bayesops.deconvolution.model import priors
+from bayesops.deconvolution.model.information import precision, sample_features, sample_precision
+from bayesops.deconvolution.model.mean import Point
+
+_LONGEST_STEP = 1.0
+_SAMPLES_AT_ONCE = 256
+_MOST_STEPS, _TOLERANCE = 30, 1e-3
+
+
+def _solve(gradient: np.ndarray, precision: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    covariance = np.linalg.inv(precision)
+    step = (covariance @ gradient[:, :, None])[:, :, 0]
+    longest = np.abs(step).max(axis=1, keepdims=True)
+    return step / np.maximum(longest / _LONGEST_STEP, 1), covariance
+
+
+def update_samples(point: Point, counts: np.ndarray) -> tuple[float, np.ndarray]:
+    """One step for abundances and latents. Returns its size, and each sample's covariance."""
+    expected, count, present = point.expected(), len(point.profile), np.isfinite(point.abundance)
+    features = sample_features(point, expected)
+    gradient = (features @ expected.score(counts)[:, :, None])[:, :, 0]
+    prior = priors.abundance(np.maximum(counts.sum(axis=1), 1), present.sum(axis=1))
+    gradient[:, :count] += present * prior.slope(point.abundance.T).T
+    gradient[:, count:] += priors.LATENT.slope(point.latents[:, *point.active])
+    step, covariance = _solve(gradient, sample_precision(features, expected, count))
+    fractions = softmax(point.abundance, axis=1)
+    point.abundance += step[:, :count]
+    point.latents[:, *point.active] += step[:, count:]
+    return float(np.abs(step[:, :count] * fractions).max(initial=0)), covariance
+
+
+def update_genes(
+    point: Point, counts: np.ndarray, centre: np.ndarray, with_loadings: bool = False
+) -> np.ndarray:
+    """One step for the log profiles, and perhaps the loadings. Returns each gene's covariance."""
+    expected, count, prior = point.expected(), len(point.profile), priors.log_profile(centre)
+    profile = np.where(np.isfinite(centre), point.profile, prior.mu)
+    features = expected.shares.transpose(2, 0, 1)
+    slope, from_priors = prior.slope(profile), prior.precision(profile)
+    if with_loadings:
+        (sources, factors), loadings = point.active, point.basis[point.active]
+        by_loading = features[:, sources] * point.latents[:, sources, factors].T
+        features = np.concatenate([features, by_loading], axis=1)
+        slope = np.vstack([slope, priors.LOADING.slope(loadings)])
+        from_priors = np.vstack([from_priors, np.full(loadings.shape, priors.LOADING.sigma**-2)])
+    gradient = (features @ expected.score(counts).T[:, :, None])[:, :, 0] + slope.T
+    step, covariance = _solve(gradient, precision(features, expected.information.T, from_priors.T))
+    point.profile += step[:, :count].T
+    if with_loadings:
+        point.basis[point.active] += step[:, count:].T
+    return covariance
+
+
+def fit_samples(
+    point: Point, counts: np.ndarray, pure_source: np.ndarray
+) -> tuple[Point, np.ndarray]:
+    """Fit any samples to the genes' parameters of `point`. Also returns their covariances."""
+    sources = len(point.profile)
+    weights = np.where(pure_source[:, None] == MIXTURE, 1 / sources, np.eye(sources)[pure_source])
+    with np.errstate(divide="ignore"):
+        abundance = np.log(weights * np.maximum(counts.sum(axis=1), 1)[:, None])
+    fitted = point.of_samples(slice(0))
+    fitted.abundance, fitted.latents = abundance, np.zeros((len(counts), *point.latents.shape[1:]))
+    covariances = []
+    for first in range(0, len(counts), _SAMPLES_AT_ONCE):
+        rows = slice(first, first + _SAMPLES_AT_ONCE)
+        for _ in range(_MOST_STEPS):
+            change, covariance = update_samples(fitted.of_samples(rows), counts[rows])
+            if change < _TOLERANCE:
+                break
+        covariances.append(covariance)
+    return fitted, np.concatenate(covariances)

@@ -1,0 +1,189 @@
+"""A change of variables under which the posterior is nearly a standard normal.
+
+It starts from the Fisher information at a point. The precision matrix has a small block for each
+sample and for each gene, and these are whitened by their Cholesky factors (block Jacobi
+preconditioning). In those coordinates the precision is
+
+    [[I, C], [C', I]]
+
+where the singular values c of C are the canonical correlations between the samples' parameters
+and the genes'. Each gives the eigenvalues 1 - c and 1 + c. Only a few are large, as when every
+tumour gets purer while the tumour profile gets less extreme. Randomised subspace iteration finds
+them, and the precision within their span is whitened exactly (the Rayleigh-Ritz method).
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from bayesops.deconvolution.inference.bijections import (
+    Affine,
+    Bijection,
+    Conditionals,
+    LowRank,
+    Mapped,
+    Marginals,
+    Regression,
+    Symmetries,
+    compose,
+)
+from bayesops.deconvolution.inference.target import Density, Layout
+from bayesops.deconvolution.model import information
+from bayesops.deconvolution.model.density import Values
+from bayesops.deconvolution.model.mean import Expected, Point
+from bayesops.deconvolution.model.specification import COUNT_VARIABLES, Specification
+
+_LEAST_CORRELATION = 0.4
+_SPARE_DIRECTIONS, _MOST_DIRECTIONS, _SWEEPS = 6, 48, 5
+_LEAST_EIGENVALUE = 1e-6
+
+
+@dataclass(frozen=True)
+class Whitening:
+    """The maps from standard normal draws to the model's unconstrained variables, in order."""
+
+    layout: Layout
+    adapted: Affine  # by the warm-up of NUTS, or by ADVI
+    marginals: Marginals
+    measurements: tuple[Regression, ...]
+    slow_directions: LowRank
+    blocks: tuple[Bijection, ...]
+
+    @property
+    def maps(self) -> list[Bijection]:
+        return [
+            self.adapted,
+            self.marginals,
+            *self.measurements,
+            self.slow_directions,
+            *self.blocks,
+        ]
+
+    def __call__(self, white: np.ndarray) -> Mapped:
+        return compose(self.maps, white)
+
+    def values(self, white: np.ndarray) -> Values:
+        return self.layout.split(self(white)[0])
+
+    def log_density(self, density: Density, white: np.ndarray) -> tuple[float, np.ndarray]:
+        """The posterior's, in the whitened variables, with its gradient."""
+        with np.errstate(all="ignore"):  # a diverging trajectory overflows, and is rejected
+            vector, log_jacobian, pullback = self(white)
+            logp, gradient = density(self.layout.split(vector))
+            return logp + float(log_jacobian), pullback(self.layout.join(gradient))
+
+
+def _positions(specification: Specification, layout: Layout) -> tuple[np.ndarray, np.ndarray]:
+    """Where each sample's parameters (S, p) and each gene's (G, J) are; -1 for an absent source."""
+    index = layout.split(np.arange(layout.size))
+    of_references = np.where(specification.data.pure, index["reference_abundance"][:, None], -1)
+    abundance = np.vstack([index["abundance"], of_references])
+    return np.hstack([abundance, index["latents"]]), index["log_profile"].T
+
+
+def _symmetries(
+    point: Point,
+    of_samples: np.ndarray,
+    of_genes: np.ndarray,
+    variance: np.ndarray,
+    prior: np.ndarray,
+) -> Symmetries:
+    """Only the priors hold a symmetry. It is magnified to half of the width that they allow."""
+    count, (sources, _), size = len(point.profile), point.active, len(prior)
+    weights = (of_samples >= 0).T / variance.T
+    lines = np.zeros((len(weights), size + 1))
+    loadings = np.vstack([np.ones_like(point.profile), point.basis[point.active]])
+    for n, j in enumerate([*range(count), *sources]):
+        lines[n, of_samples[:, n]] = 1
+        lines[n, of_genes[:, j]] = -loadings[n] * np.isfinite(point.profile[j])
+    lines, precision = lines[:, :-1], weights.sum(axis=1, keepdims=True)
+    magnification = np.maximum(np.sqrt(precision / (lines**2 @ prior[:, None])) / 2, 1)
+    return Symmetries(of_samples.T.copy(), weights / precision, (magnification - 1) * lines, count)
+
+
+def _root(conditionals: Conditionals, index: np.ndarray) -> np.ndarray:
+    """(blocks, p, p): the map's derivative at zero, with both axes in the order of `index`."""
+    places = len(conditionals.sd)
+    root = np.linalg.inv(np.eye(places) - conditionals.regression.transpose(2, 0, 1))
+    root *= conditionals.sd.T[:, None]
+    order = np.empty_like(index)
+    np.put_along_axis(order, np.argsort(index), np.argsort(conditionals.index.T), axis=1)
+    return root[np.arange(len(index))[:, None, None], order[:, :, None], order[:, None]]
+
+
+def _canonical_correlations(
+    point: Point, expected: Expected, sample_roots: np.ndarray, gene_roots: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The large singular values of C, between their vectors (k, S, p) and (k, G, J)."""
+    of_samples = sample_roots.transpose(0, 2, 1) @ information.sample_features(point, expected)
+    of_samples *= expected.information[:, None]
+    of_genes = np.einsum("gjk,jsg->ksg", gene_roots, expected.shares, order="C")
+    (samples, size, genes), sources = of_samples.shape, len(point.profile)
+
+    def coupling(j: int) -> np.ndarray:
+        """The columns of C for each gene's j-th parameter."""
+        return (of_samples * of_genes[j][:, None]).reshape(-1, genes)
+
+    count = min(sources * size + _SPARE_DIRECTIONS, _MOST_DIRECTIONS, samples * size, genes)
+    right = np.random.default_rng(0).normal(size=(genes * sources, count))
+    for _ in range(_SWEEPS):
+        left = np.linalg.qr(sum(coupling(j) @ right[j::sources] for j in range(sources)))[0]
+        back = np.stack([coupling(j).T @ left for j in range(sources)], axis=1)
+        right, correlations, rotation = np.linalg.svd(back.reshape(-1, count), full_matrices=False)
+    keep = correlations > _LEAST_CORRELATION
+    left = (rotation @ left.T)[keep].reshape(-1, samples, size)
+    return left, correlations[keep], right.T[keep].reshape(-1, genes, sources)
+
+
+def from_information(
+    specification: Specification, layout: Layout, centre: Values, sds: Values
+) -> Whitening:
+    """The whitening about `centre`. The variables beyond the counts' are only scaled, by `sds`."""
+    point = specification.point_at(centre)
+    expected, sources = point.expected(), len(point.profile)
+    of_samples, of_genes = _positions(specification, layout)
+    sample_prior = information.sample_prior_precision(sources, of_samples.shape[1])
+    gene_prior = specification.data.priors["log_profile"].precision(centre["log_profile"]).T
+    features = information.sample_features(point, expected)
+    covariance = np.linalg.inv(information.precision(features, expected.information, sample_prior))
+    gene_precision = information.precision(
+        expected.shares.transpose(2, 0, 1), expected.information.T, gene_prior
+    )
+    samples = Conditionals.from_covariance(of_samples, covariance, sources)
+    genes = Conditionals.from_covariance(of_genes, np.linalg.inv(gene_precision), sources)
+
+    def vectors(for_samples: np.ndarray, for_genes: np.ndarray) -> np.ndarray:
+        rows = np.zeros((len(for_samples) + len(for_genes), layout.size + 1))
+        rows[: len(for_samples), of_samples] = for_samples
+        rows[len(for_samples) :, of_genes] = for_genes
+        return rows[:, :-1]
+
+    prior = vectors(np.broadcast_to(sample_prior, (1, *of_samples.shape)), gene_prior[None]).sum(0)
+    variance = np.diagonal(covariance, axis1=1, axis2=2)
+    symmetries = _symmetries(point, of_samples, of_genes, variance, prior)
+
+    sample_roots, gene_roots = _root(samples, of_samples), _root(genes, of_genes)
+    left, correlations, right = _canonical_correlations(point, expected, sample_roots, gene_roots)
+
+    span = vectors(left, right)
+    # The likelihood does not see the symmetries being magnified, but the priors do.
+    moves = vectors(
+        np.einsum("spq,ksq->ksp", sample_roots, left), np.einsum("gpq,kgq->kgp", gene_roots, right)
+    )
+    magnified = moves + (moves[:, symmetries.index] * symmetries.weights).sum(2) @ symmetries.lines
+    precision = np.eye(len(span)) + np.kron([[0, 1], [1, 0]], np.diag(correlations))
+    precision += (magnified * prior) @ magnified.T - (moves * prior) @ moves.T
+    eigenvalues, rotation = np.linalg.eigh(precision)
+    directions = rotation.T @ span
+    stretch = np.maximum(eigenvalues, _LEAST_EIGENVALUE) ** -0.5
+
+    zeros, ones = np.zeros(layout.size), np.ones(layout.size)
+    scales = layout.join(dict.fromkeys(COUNT_VARIABLES, 1.0) | sds)
+    return Whitening(
+        layout,
+        Affine(zeros, ones),
+        Marginals(zeros, ones, zeros),
+        (),
+        LowRank(directions, np.diag(stretch)),
+        (samples, genes, symmetries, Affine(layout.join(centre), scales)),
+    )

@@ -1,0 +1,202 @@
+"""Counts, sample sheet and markers, checked against each other."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import StrEnum
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from bayesops import io
+from bayesops._errors import InputError
+from bayesops.deconvolution.inputs.markers import human_markers
+
+MIXTURE = -1
+_FEWEST_GENES = 10
+_FEWEST_MARKERS = 3
+_FEWEST_MIXTURES_TO_LEARN_FROM = 3
+_CHUNK_GENES = 1000
+
+
+class Evidence(StrEnum):
+    """What defines a source."""
+
+    PURE = "pure samples"
+    MARKERS = "marker genes"
+    NONE = "unknown"
+
+
+@dataclass(frozen=True, eq=False)
+class Roles:
+    """Which samples are mixtures, and what defines each source."""
+
+    samples: pd.Index
+    sources: pd.Index
+    evidence: tuple[Evidence, ...]
+    pure_source: np.ndarray  # (samples,): a source's position, or MIXTURE
+
+    @property
+    def is_mixture(self) -> np.ndarray:
+        return self.pure_source == MIXTURE
+
+    @property
+    def mixtures(self) -> pd.Index:
+        return self.samples[self.is_mixture]
+
+    def defined_by(self, evidence: Evidence) -> np.ndarray:
+        return np.array([kind is evidence for kind in self.evidence])
+
+
+@dataclass(frozen=True, eq=False)
+class Cohort(Roles):
+    counts: np.ndarray  # (genes, samples), as read: it may be large, so it is never copied
+    genes: pd.Index
+    totals: np.ndarray  # (samples,)
+    marker_source: np.ndarray  # (genes,): a source's position, or -1
+    estimates: np.ndarray  # (mixtures, sources), NaN for gaps
+    known: np.ndarray  # likewise
+    notes: tuple[str, ...]
+    files: tuple[str, ...]
+
+    def gene_chunks(self) -> Iterator[slice]:
+        """Equal stretches, long enough to fit a dispersion trend to."""
+        edges = np.linspace(0, len(self.genes), len(self.genes) // _CHUNK_GENES + 2).astype(int)
+        return (slice(start, stop) for start, stop in pairwise(edges))
+
+    def counts_of(self, genes: Any, samples: Any = slice(None)) -> np.ndarray:
+        """Samples x genes, as float64."""
+        return np.ascontiguousarray(self.counts[genes][:, samples].T, dtype=float)
+
+
+def assemble(
+    counts: Any, samples: Any, unknown: str | None, markers: Any, **reading: Any
+) -> Cohort:
+    """Read whatever is still a file, and refuse a cohort that cannot be fitted."""
+    sheet = io.read_samples(samples)  # a bad sheet is refused before large counts are read
+    table, sheet = io.align_samples(io.read_counts(counts, **reading), sheet)
+    files = [*table.attrs.get("files", ()), *_path(samples)]
+    notes = [*table.attrs.get("notes", ()), *sheet.notes]
+    counts_name = str(files[0]) if table.attrs.get("files") else "The counts"
+    if not (sheet.source == "").any():
+        raise InputError(
+            f"{sheet.name} gives every sample a source, so there is nothing to split. "
+            "Leave the `source` cell of each mixture empty."
+        )
+
+    evidence = dict.fromkeys(sheet.source[sheet.source != ""], Evidence.PURE)
+    if not evidence:
+        raise InputError(
+            f"{sheet.name} names no pure sample. Put the source's name in the `source` column "
+            "of at least one reference sample, such as normal tissue."
+        )
+    if unknown is not None:
+        if not isinstance(unknown, str) or not unknown.strip():
+            raise InputError(f"--unknown (unknown=) takes one source's name, not {unknown!r}.")
+        _add_source(evidence, unknown.strip(), Evidence.NONE, sheet.name)
+    marker_source = np.full(len(table), -1)
+    if markers is not None:
+        built_in = isinstance(markers, str) and markers == "human"
+        listed = human_markers(table.index) if built_in else io.read_markers(markers)
+        files += [] if built_in else _path(markers)
+        notes += listed.attrs.get("notes", ())
+        for name in listed["source"].unique():
+            _add_source(evidence, name, Evidence.MARKERS, sheet.name)
+        marker_source = _locate_markers(listed, table, pd.Index(list(evidence)), counts_name, notes)
+
+    sources = pd.Index(list(evidence), name="source")
+    if len(sources) < 2:
+        raise InputError(
+            f"{sheet.name} has pure samples of one source only ({sources[0]}). Add pure samples "
+            "of another, or name the source that has none with --unknown NAME (unknown=NAME)."
+        )
+    is_mixture = (sheet.source == "").to_numpy()
+    if (
+        set(evidence.values()) != {Evidence.PURE}
+        and is_mixture.sum() < _FEWEST_MIXTURES_TO_LEARN_FROM
+    ):
+        raise InputError(
+            f"{sheet.name} has {is_mixture.sum()} mixture(s), too few to learn a source without "
+            f"pure samples. Give at least {_FEWEST_MIXTURES_TO_LEARN_FROM}, and better 20."
+        )
+    values = table.to_numpy()
+    expressed = int((values.max(axis=1) > 0).sum())
+    if expressed < _FEWEST_GENES:
+        raise InputError(
+            f"{counts_name}: only {expressed} genes have reads, and at least {_FEWEST_GENES} are "
+            "needed. Pass the whole table, with genes in rows."
+        )
+    return Cohort(
+        counts=values,
+        genes=table.index.rename("gene"),
+        samples=table.columns.rename("sample"),
+        totals=values.sum(axis=0, dtype=float),
+        sources=sources,
+        evidence=tuple(evidence.values()),
+        pure_source=sources.get_indexer(sheet.source),
+        marker_source=marker_source,
+        estimates=_by_source(sheet.estimates, "estimate", sheet, sources, notes),
+        known=_by_source(sheet.known, "known", sheet, sources, notes),
+        notes=tuple(dict.fromkeys(notes)),
+        files=tuple(map(str, files)),
+    )
+
+
+def _path(source: Any) -> list[Any]:
+    return [source] if isinstance(source, str) or hasattr(source, "__fspath__") else []
+
+
+def _add_source(evidence: dict[str, Evidence], name: str, kind: Evidence, sheet: str) -> None:
+    for other, its_kind in evidence.items():
+        if io.source_key(other) == io.source_key(name):
+            given = "--unknown (unknown=)" if kind is Evidence.NONE else "the markers"
+            taken = f"has pure samples in {sheet}" if its_kind is Evidence.PURE else "is --unknown"
+            raise InputError(
+                f"The source {name!r} is named by {given}, but already {taken}. "
+                "A source is defined in one way only: drop it from one of the two."
+            )
+    evidence[name] = kind
+
+
+def _locate_markers(
+    listed: pd.DataFrame, table: pd.DataFrame, sources: pd.Index, name: str, notes: list[str]
+) -> np.ndarray:
+    positions, matching = io.match_genes(list(listed["gene"]), table.index)
+    notes += matching
+    marker_source = np.full(len(table), -1)
+    for source in listed["source"].unique():
+        own = (listed["source"] == source).to_numpy()
+        found = np.unique([p for p in np.asarray(positions)[own] if p >= 0 and table.iloc[p].any()])
+        if len(found) < min(_FEWEST_MARKERS, own.sum()):
+            raise InputError(
+                f"{name}: only {len(found)} of the {own.sum()} markers of {source!r} are there "
+                f"with reads. The markers look like {listed['gene'][own].iloc[0]!r} and the genes "
+                f"like {table.index[0]!r}: give markers with the same kind of id."
+            )
+        if (shared := found[marker_source[found] >= 0]).size:
+            raise InputError(
+                f"The gene {table.index[shared[0]]!r} is a marker of both {source!r} and "
+                f"{sources[marker_source[shared[0]]]!r}. Keep it for one source, or drop it."
+            )
+        notes.append(f"Using {len(found)} of the {own.sum()} markers of {source}.")
+        marker_source[found] = sources.get_loc(source)
+    return marker_source
+
+
+def _by_source(
+    table: pd.DataFrame, kind: str, sheet: io.SampleSheet, sources: pd.Index, notes: list[str]
+) -> np.ndarray:
+    keys, is_mixture = [io.source_key(name) for name in sources], sheet.source == ""
+    fractions = np.full((is_mixture.sum(), len(sources)), np.nan)
+    for name, column in table.items():
+        if io.source_key(name) not in keys:
+            raise InputError(
+                f"{sheet.name} has a column {kind}_{name}, but the sources are "
+                f"{', '.join(sources)}. Correct the header, or add that source with "
+                f"--unknown {name} (unknown={name!r})."
+            )
+        fractions[:, keys.index(io.source_key(name))] = column[is_mixture]
+        if column[~is_mixture].notna().any():
+            notes.append(f"{kind}_{name} is not used for pure samples.")
+    return fractions

@@ -1,0 +1,53 @@
+"""The part of a cohort that the model sees: the chosen genes' counts, and the sheet's fractions."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from bayesops._errors import InputError
+from bayesops.deconvolution.inputs.cohort import Cohort, Roles
+from bayesops.deconvolution.inputs.genes import choose_genes
+
+
+@dataclass(frozen=True, eq=False)
+class Design(Roles):
+    """Its samples are the mixtures, then the pure samples."""
+
+    genes: pd.Index
+    counts: np.ndarray  # (samples, genes)
+    totals: np.ndarray  # (samples,): the reads of all genes, chosen or not
+    marker_source: np.ndarray  # (genes,): a source's position, or -1
+    estimates: np.ndarray  # (mixtures, sources), NaN for gaps
+    known: np.ndarray  # likewise
+
+    @property
+    def has_anchors(self) -> bool:
+        return bool(np.isfinite(self.known).any())
+
+    @property
+    def has_estimates(self) -> bool:
+        return bool(np.isfinite(self.estimates).any())
+
+
+def make_design(cohort: Cohort, n_genes: int) -> Design:
+    genes = choose_genes(cohort, n_genes)
+    counts = cohort.counts_of(genes)
+    order = np.argsort(~cohort.is_mixture, kind="stable")
+    if (empty := counts.sum(axis=1) == 0).any():
+        raise InputError(
+            f"The sample {cohort.samples[empty][0]!r} has no reads in the {len(genes)} chosen "
+            "genes. Drop it from the sheet, or raise --genes (n_genes=)."
+        )
+    return Design(
+        samples=cohort.samples[order],
+        genes=cohort.genes[genes],
+        sources=cohort.sources,
+        evidence=cohort.evidence,
+        counts=counts[order],
+        totals=cohort.totals[order],
+        pure_source=cohort.pure_source[order],
+        marker_source=cohort.marker_source[genes],
+        estimates=cohort.estimates,
+        known=cohort.known,
+    )

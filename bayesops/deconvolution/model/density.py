@@ -1,0 +1,100 @@
+"""The model's log density and its gradient in NumPy, for the methods that compile nothing.
+
+It follows the equation in `mean.py` exactly, and omits constants.
+"""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from bayesops.deconvolution.model import priors, scale
+from bayesops.deconvolution.model.mean import all_abundances
+from bayesops.deconvolution.model.specification import Specification
+
+type Values = dict[str, np.ndarray]  # unconstrained, by the variable's name
+
+_NUDGE = 1e-6
+_MEASURED = ("purest", "standard_log_yield", "scatter", "estimate_bias")
+
+
+def constrained(specification: Specification, values: Mapping[str, np.ndarray]) -> Values:
+    """The variables themselves, and those of the scale that follow from them."""
+    data = specification.data
+    variables = {name: data.priors[name].constrain(value) for name, value in values.items()}
+    abundance = all_abundances(np, variables, data.pure)
+    return variables | scale.derived_variables(np, data.scale, abundance, variables)
+
+
+def measurement_errors(
+    specification: Specification, values: Values
+) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+    data, variables = specification.data.scale, constrained(specification, values)
+    _, expected = scale.fractions(np, data.unknown, variables["abundance"], variables)
+    return scale.measurement_errors(np, data, expected, variables)
+
+
+def _counts_term(specification: Specification, values: Values) -> tuple[float, Values]:
+    counts, dispersion = specification.design.counts, specification.data.dispersion
+    point = specification.point_at(values)
+    parts = point.parts()
+    mean = parts.sum(axis=0) + np.finfo(float).tiny
+    excess = dispersion * mean
+    logp = np.vdot(counts, np.log(mean)) - np.vdot(counts + 1 / dispersion, np.log1p(excess))
+    # Each part times this is the derivative by the logarithm of that part.
+    parts *= (counts / mean - 1) / (1 + excess)
+    point.abundance, point.profile = parts.sum(axis=2).T, parts.sum(axis=1)
+    point.latents = (parts @ point.basis.transpose(0, 2, 1)).transpose(1, 0, 2)
+    return float(logp), specification.values_at(point)
+
+
+def _measurements_term(specification: Specification, values: Values) -> tuple[float, Values]:
+    """Of the anchors and estimates. The gradient is by central differences.
+
+    Given the scale, a mixture's term depends on its own abundances alone, so one nudge to a
+    source serves all mixtures.
+    """
+    data, variables = specification.data, constrained(specification, values)
+    abundance = all_abundances(np, variables, data.pure)
+
+    def by_mixture(changed: Values) -> np.ndarray:
+        given = variables | {n: data.priors[n].constrain(value) for n, value in changed.items()}
+        given |= scale.derived_variables(np, data.scale, abundance, given)
+        _, expected = scale.fractions(np, data.scale.unknown, given["abundance"], given)
+        terms = np.zeros(len(expected))
+        for name, (error, sigma) in scale.measurement_errors(
+            np, data.scale, expected, given
+        ).items():
+            measured = getattr(data.scale, name)
+            density = priors.MEASUREMENT_ERROR.log_density(error / sigma) - np.log(sigma)
+            terms += np.bincount(measured.rows, measured.weights * density, len(terms))
+        return terms
+
+    def slopes(name: str) -> np.ndarray:
+        """(mixtures, n): along each of the variable's n entries, or columns."""
+        value = values[name]
+        nudges = _NUDGE * np.eye(value.shape[-1]) if value.ndim else np.array([_NUDGE])
+        ends = [by_mixture({name: value + n}) - by_mixture({name: value - n}) for n in nudges]
+        return np.transpose(ends) / (2 * _NUDGE)
+
+    gradient = {n: slopes(n).sum(axis=0).reshape(values[n].shape) for n in _MEASURED if n in values}
+    # A source's reads per abundance act as its abundances do, and depend on all of them.
+    own, conversion = slopes("abundance"), data.scale.conversion
+    reads = abundance * conversion.estimate
+    through_reads = -(own.sum(axis=0) @ conversion.response) / reads.sum(axis=1)
+    gradient["conversion_error"] = own.sum(axis=0) @ conversion.error
+    gradient["abundance"] = own + (through_reads[:, None] * reads)[: len(own)]
+    gradient["reference_abundance"] = (through_reads * reads.sum(axis=1))[len(own) :]
+    return float(by_mixture({}).sum()), gradient
+
+
+def log_density(specification: Specification, values: Values) -> tuple[float, Values]:
+    """Of the variables in `values`: those of the counts, and perhaps those of the scale."""
+    families = specification.data.priors
+    logp = sum(float(families[name].log_density(value).sum()) for name, value in values.items())
+    gradient = {name: families[name].slope(value) for name, value in values.items()}
+    terms = [_counts_term] + [_measurements_term] * ("conversion_error" in values)
+    for term in terms:
+        value, slopes = term(specification, values)
+        logp += value
+        gradient |= {name: gradient[name] + slope for name, slope in slopes.items()}
+    return logp, gradient

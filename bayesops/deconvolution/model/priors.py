@@ -1,0 +1,56 @@
+"""Every prior of the model. The PyMC model, the pilot fit and `apply` all take them from here."""
+
+import numpy as np
+
+from bayesops.deconvolution.inputs.cohort import Evidence, Roles
+from bayesops.deconvolution.inputs.subsets import log_mean_profile
+from bayesops.deconvolution.model.families import Beta, Exponential, LogNormal, Normal, StudentT
+
+_MARKER_SOURCE_SHARE = 0.2  # of a mixture's reads
+_PUREST_AT_MOST, _PUREST_CONCENTRATION = 0.9, 12.0
+
+LATENT = Normal()
+LOADING = Normal(sigma=0.3)  # only the pilot fit learns the loadings
+
+# Of the scale. Errors of estimates and anchors are on the arcsine scale: 0.1 is 0.1 at a half.
+LOG_READS_SD = 1.0  # of a source's reads per unit of abundance, about the cohort's
+CONVERSION_ERROR = STANDARD_LOG_YIELD = Normal()
+LOG_YIELD_SD, MARKER_LOG_YIELD_SD = 0.7, 0.4
+SCATTER = LogNormal(float(np.log(0.02)), 1.0)
+SCATTER_NOISE = MEASUREMENT_ERROR = StudentT(5.0)
+ESTIMATE_BIAS = Normal(sigma=0.1)
+ESTIMATE_ERROR, ANCHOR_ERROR = 0.2, 0.004
+
+
+def profile_centre(
+    roles: Roles, marker_source: np.ndarray, counts: np.ndarray, totals: np.ndarray
+) -> np.ndarray:
+    """(J, G): every source is expected to resemble the cohort, apart from the markers.
+
+    A marker is absent, -inf, from the other sources that have no pure samples.
+    """
+    centre = np.tile(log_mean_profile(counts, totals), (len(roles.sources), 1))
+    markers = np.flatnonzero(marker_source >= 0)
+    in_the_cohort = centre[0, markers]
+    centre[np.ix_(~roles.defined_by(Evidence.PURE), markers)] = -np.inf
+    centre[marker_source[markers], markers] = in_the_cohort - np.log(_MARKER_SOURCE_SHARE)
+    return centre
+
+
+def log_profile(centre: np.ndarray) -> StudentT:
+    """Where a source lacks a gene, the variable has no effect, and is centred on zero."""
+    return StudentT(3.0, np.where(np.isfinite(centre), centre, 0.0), 1.0)
+
+
+def abundance(reads: np.ndarray, sources: int | np.ndarray) -> Exponential:
+    """For samples with these reads and numbers of sources.
+
+    Independent exponentials put a flat Dirichlet on the fractions.
+    """
+    return Exponential(sources / reads)
+
+
+def purest(in_the_pilot_fit: float) -> Beta:
+    """Of the unknown source's fraction in the mixture that has most of it."""
+    mean = min(in_the_pilot_fit, _PUREST_AT_MOST)
+    return Beta(*(np.asarray(_PUREST_CONCENTRATION * part) for part in (mean, 1 - mean)))

@@ -1,0 +1,83 @@
+"""The PyMC model. Its graph holds no length and no number of the cohort, so it compiles once."""
+
+from collections.abc import Callable, Collection
+from dataclasses import fields, replace
+
+import pymc as pm
+import pytensor
+import pytensor.tensor as pt
+
+from bayesops.deconvolution.model import priors, scale
+from bayesops.deconvolution.model.families import Family
+from bayesops.deconvolution.model.mean import Tensor, all_abundances, mixture_arguments
+from bayesops.deconvolution.model.specification import (
+    DIMS,
+    ModelData,
+    Specification,
+    map_arrays,
+)
+from bayesops.distributions.count_mixture import MixtureNegativeBinomial
+
+_COUNT_DIMS = ("library", "gene")
+
+
+def _distribution(prior: Family) -> tuple[type[pm.Distribution], dict[str, Tensor]]:
+    parameters = {field.name: getattr(prior, field.name) for field in fields(prior)}
+    return getattr(pm, type(prior).__name__), parameters
+
+
+def _shared(name: str, array: Tensor) -> Tensor:
+    """Only these two are registered, so that no other name is closed to a model's extensions."""
+    if name in ("observed_counts", "dispersion"):
+        return pm.Data(name, array, dims=_COUNT_DIMS)
+    return pytensor.shared(array, name=name)
+
+
+def _add_proportions(data: ModelData, abundance: Tensor, variables: dict[str, Tensor]) -> None:
+    for name, value in scale.derived_variables(pt, data.scale, abundance, variables).items():
+        variables[name] = pm.Deterministic(name, value, dims=DIMS[name] or None)
+    reads, expected = scale.fractions(pt, data.scale.unknown, variables["abundance"], variables)
+    pm.Deterministic("read_fraction", reads, dims=DIMS["read_fraction"])
+    reported = scale.proportions(pt, expected, variables)
+    pm.Deterministic("proportion", reported, dims=DIMS["proportion"])
+    for name, (error, sigma) in scale.measurement_errors(
+        pt, data.scale, expected, variables
+    ).items():
+        family, parameters = _distribution(replace(priors.MEASUREMENT_ERROR, sigma=sigma))
+        weights = getattr(data.scale, name).weights
+        pm.Potential(name, weights * pm.logp(family.dist(**parameters), error))
+
+
+def build_model(
+    specification: Specification,
+    device: str | None,
+    names: Collection[str] | None = None,
+    likelihood: Callable[..., object] = MixtureNegativeBinomial,
+) -> pm.Model:
+    """The model with the free variables in `names`, which by default are those the cohort needs.
+
+    A variable that the cohort does not need has no effect on the density of the others.
+    """
+    names = specification.variables if names is None else names
+    coords = {
+        dim: labels
+        for dim, labels in specification.coords.items()
+        if dim != "factor" or "latents" in names
+    }
+    with pm.Model(coords=coords) as model:
+        data, variables = map_arrays(_shared, specification.data), {}
+        for name in names:
+            family, parameters = _distribution(data.priors[name])
+            variables[name] = family(name, **parameters, dims=DIMS[name] or None)
+        abundance = all_abundances(pt, variables, data.pure)
+        offset = variables["log_profile"] + data.absent
+        likelihood(
+            "counts",
+            dispersion=data.dispersion,
+            **mixture_arguments(pt, abundance, offset, variables.get("latents"), data.factors),
+            observed=data.observed_counts,
+            dims=_COUNT_DIMS,
+            device=device,
+        )
+        _add_proportions(data, abundance, variables)
+    return model

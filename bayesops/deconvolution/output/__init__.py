@@ -1,0 +1,1 @@
+"""The result, its folder, its figures and its report."""

@@ -1,0 +1,53 @@
+"""The group "design" of posterior.nc: the arrays from which the model is built again."""
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from bayesops.deconvolution.inputs.cohort import Evidence
+from bayesops.deconvolution.inputs.design import Design
+from bayesops.deconvolution.model.mean import Point
+from bayesops.deconvolution.model.specification import Specification
+
+_DESIGN_AXES = {
+    "counts": ("library", "gene"),
+    "totals": ("library",),
+    "pure_source": ("library",),
+    "estimates": ("mixture", "source"),
+    "known": ("mixture", "source"),
+}
+_PILOT_AXES = {
+    "abundance": ("library", "source"),
+    "latents": ("library", "source", "rank"),
+    "profile": ("source", "gene"),
+    "basis": ("source", "rank", "gene"),
+    "ranks": ("source",),
+    "dispersion": ("source", "gene"),
+    "independence": (),
+}
+
+
+def to_dataset(specification: Specification) -> xr.Dataset:
+    design, pilot = specification.design, specification.pilot
+    arrays = {name: (axes, getattr(design, name)) for name, axes in _DESIGN_AXES.items()}
+    arrays |= {f"pilot_{name}": (axes, getattr(pilot, name)) for name, axes in _PILOT_AXES.items()}
+    arrays["centre"] = (("source", "gene"), specification.centre)
+    arrays["evidence"] = (("source",), [kind.value for kind in design.evidence])
+    dims = ("library", "mixture", "source", "gene")
+    return xr.Dataset(arrays, {dim: specification.coords[dim] for dim in dims})
+
+
+def from_dataset(data: xr.Dataset) -> Specification:
+    centre = data["centre"].to_numpy()
+    # The sources share one prior for a gene, unless it is a marker. Its own source's is highest.
+    is_marker = (centre != centre[0]).any(axis=0)
+    design = Design(
+        samples=pd.Index(data["library"].to_numpy().tolist(), name="sample"),
+        genes=pd.Index(data["gene"].to_numpy().tolist(), name="gene"),
+        sources=pd.Index(data["source"].to_numpy().tolist(), name="source"),
+        evidence=tuple(map(Evidence, data["evidence"].to_numpy().tolist())),
+        marker_source=np.where(is_marker, centre.argmax(axis=0), -1),
+        **{name: data[name].to_numpy() for name in _DESIGN_AXES},
+    )
+    pilot = Point(**{name: data[f"pilot_{name}"].to_numpy()[()] for name in _PILOT_AXES})
+    return Specification(design, pilot, centre)

@@ -1,0 +1,104 @@
+"""Output folders that appear whole or not at all, and never replace anyone's own files."""
+
+import ctypes
+import os
+import shutil
+import sys
+import tempfile
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from bayesops._errors import InputError
+from bayesops.deconvolution.output.record import read_record
+
+_DESKTOP_LITTER = {".DS_Store", "Thumbs.db"}
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+
+
+def _refuse_to_replace(folder: Path, force: bool) -> None:
+    if not folder.exists():
+        return
+    if not folder.is_dir():
+        raise InputError(f"{folder} is a file. Name a new folder for the result.")
+    contents = {path.name for path in folder.iterdir()} - _DESKTOP_LITTER
+    if not contents:
+        return
+    try:
+        written = set(read_record(folder).get("files", ()))
+    except InputError:
+        raise InputError(
+            f"{folder} holds files that bayesops did not write, so it is never replaced. "
+            "Name a new or empty folder."
+        ) from None
+    if not force:
+        raise InputError(
+            f"{folder} already holds a result. Name another folder, or pass --force "
+            "(force=True) to replace it."
+        )
+    if foreign := sorted(contents - written):
+        raise InputError(
+            f"{folder} also holds {foreign[0]!r}, which bayesops did not write. Move that "
+            "elsewhere, or name another folder."
+        )
+
+
+def check_destination(folder: str | os.PathLike[str], force: bool) -> Path:
+    """Refuse now what could not be saved later. Nothing is left behind."""
+    path = Path(folder).expanduser().resolve()
+    try:
+        _refuse_to_replace(path, force)
+        if path == Path.cwd() or os.path.ismount(path):
+            raise InputError(
+                f"{path} is the current folder or a mount point, and cannot be replaced in one "
+                "step. Name a new folder inside it."
+            )
+        nearest = next(parent for parent in path.parents if parent.exists())
+        with tempfile.TemporaryDirectory(dir=nearest) as trial:
+            nested = Path(trial, path.relative_to(nearest))
+            nested.mkdir(parents=True)
+            (nested / "trial").write_bytes(bytes(1 << 16))
+    except OSError as error:
+        raise InputError(
+            f"Cannot write to {path}: {error.strerror}. Name a folder that you can write to."
+        ) from error
+    return path
+
+
+def _exchange(first: Path, second: Path) -> bool:
+    """Swap two folders in one step, where the system can."""
+    rename = getattr(ctypes.CDLL(None), "renameat2", None) if sys.platform == "linux" else None
+    paths = _AT_FDCWD, os.fsencode(first), _AT_FDCWD, os.fsencode(second)
+    return rename is not None and rename(*paths, _RENAME_EXCHANGE) == 0
+
+
+def _publish(staging: Path, folder: Path) -> None:
+    if not folder.exists():
+        staging.rename(folder)
+    elif not _exchange(staging, folder):
+        earlier = staging.with_suffix(".earlier")
+        try:
+            folder.rename(earlier)
+            staging.rename(folder)
+        finally:
+            if earlier.exists():
+                earlier.rename(staging if folder.exists() else folder)
+
+
+@contextmanager
+def writing(destination: str | os.PathLike[str], force: bool) -> Iterator[Path]:
+    """Yields a hidden folder to fill, which then takes the destination's place."""
+    folder = check_destination(destination, force)
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    staging = folder.with_name(f".{folder.name[:100]}.{uuid.uuid4().hex[:8]}.partial")
+    staging.mkdir()
+    try:
+        yield staging
+        for path in staging.iterdir():
+            with path.open("rb+") as stream:
+                os.fsync(stream.fileno())
+        _refuse_to_replace(folder, force)
+        _publish(staging, folder)
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)

@@ -1,0 +1,74 @@
+"""run.json: what a result is, and how it came about."""
+
+import hashlib
+import json
+import os
+import platform
+from collections.abc import Iterable
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from bayesops._errors import InputError
+from bayesops._version import __version__
+
+FORMAT_VERSION = 1
+NAME = "run.json"
+_PACKAGES = ("pymc", "pytensor", "nutpie", "numba", "numpy", "scipy", "arviz")
+
+
+def new_record(
+    kind: str, seed: int, options: dict[str, Any], files: Iterable[str]
+) -> dict[str, Any]:
+    versions = {"bayesops": __version__, "python": platform.python_version()}
+    inputs = []
+    for path in map(Path, files):
+        if path.is_file():  # a pipe cannot be read again
+            with path.open("rb") as stream:
+                digest = hashlib.file_digest(stream, "sha256").hexdigest()
+            inputs.append({"path": str(path), "sha256": digest})
+    return {
+        "producer": "bayesops",
+        "format_version": FORMAT_VERSION,
+        "kind": kind,
+        "versions": versions | {package: version(package) for package in _PACKAGES},
+        "seed": seed,
+        "options": options,
+        "inputs": inputs,
+    }
+
+
+def plain(option: object) -> object:
+    """An option as JSON can hold it. A table is only said to be there."""
+    if isinstance(option, os.PathLike):
+        return os.fspath(option)
+    return option if option is None or isinstance(option, str | int | float) else "given"
+
+
+def checksum(array: np.ndarray) -> str:
+    """Of the values, whatever their dtype and memory order."""
+    digest = hashlib.sha256()
+    for row in range(0, len(array), 1000):
+        digest.update(np.ascontiguousarray(array[row : row + 1000], "<f8").data)
+    return digest.hexdigest()
+
+
+def write_record(record: dict[str, Any], folder: Path) -> None:
+    """Comes last, and lists the folder's files."""
+    files = sorted({NAME, *(path.name for path in folder.iterdir())})
+    (folder / NAME).write_text(json.dumps(record | {"files": files}, indent=2) + "\n", "utf-8")
+
+
+def read_record(folder: Path) -> dict[str, Any]:
+    try:
+        record = json.loads((folder / NAME).read_text("utf-8"))
+    except (OSError, ValueError):
+        record = None
+    if not isinstance(record, dict) or record.get("producer") != "bayesops":
+        raise InputError(
+            f"{folder} is not a result of bayesops: it has no readable {NAME} from it. "
+            "Give the folder that `bayesops deconvolve` or `result.save` wrote."
+        )
+    return record

@@ -1,0 +1,213 @@
+"""What `deconvolve` and `apply` return, and how it is saved and loaded."""
+
+import os
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pandas as pd
+import xarray as xr
+
+from bayesops import io
+from bayesops._errors import InputError
+from bayesops.deconvolution.inputs.design import Design
+from bayesops.deconvolution.model.specification import Specification
+from bayesops.deconvolution.output import design_group, folders, record
+
+if TYPE_CHECKING:
+    import pymc as pm
+    from matplotlib.figure import Figure
+
+_COMPRESSED = {"compression": "gzip", "compression_opts": 1, "shuffle": True}
+
+
+@dataclass(eq=False, repr=False)
+class Scores:
+    """The fractions of some samples, and how well they fit: what `bayesops.apply` returns.
+
+    Attributes
+    ----------
+    proportions
+        One row for each mixture and source: sample, source, mean, sd, lower and upper (a 90%
+        interval), r_hat and ess_bulk.
+    fit
+        One row for each sample: its source if it is pure, its score (about 1 where the model
+        holds), and whether it is an outlier.
+    run
+        The contents of run.json: versions, seed, options, checksums and messages.
+    """
+
+    proportions: pd.DataFrame
+    fit: pd.DataFrame
+    run: dict[str, Any]
+
+    @property
+    def unit(self) -> str:
+        """What the fractions mean, as a sentence."""
+        return self.run["unit"]
+
+    @property
+    def scale(self) -> str:
+        """What fixed their scale, as a sentence."""
+        return self.run["scale"]
+
+    @property
+    def warnings(self) -> list[str]:
+        """Reasons for caution."""
+        return list(self.run["warnings"])
+
+    def __repr__(self) -> str:
+        table = self.proportions.to_string(index=False, max_rows=12, float_format="{:.3f}".format)
+        lines = [table, self.unit, self.scale, self.run["convergence"]]
+        return "\n".join(lines + [f"Warning: {warning}" for warning in self.warnings])
+
+    def plot_proportions(self) -> "Figure":
+        """Each source's fraction in each mixture, with its 90% interval."""
+        return self._plot("proportions")
+
+    def plot_fit(self) -> "Figure":
+        """Each sample's fit score, with the outliers named."""
+        return self._plot("fit")
+
+    def _plot(self, name: str) -> "Figure":
+        import matplotlib.pyplot as plt
+
+        from bayesops.deconvolution.output import plots
+
+        return plots.draw(name, self, plt.figure())
+
+    def save(self, folder: str | os.PathLike[str], *, force: bool = False) -> None:
+        """Write the result to a new folder, which appears whole or not at all.
+
+        With `force`, replace an earlier result, but never files that bayesops did not write.
+        """
+        with folders.writing(folder, force) as staging:
+            self._write(staging)
+            record.write_record(self.run, staging)
+
+    def _write(self, folder: Path) -> None:
+        from bayesops.deconvolution.output import plots
+
+        io.write_csv(self.proportions, folder / "proportions.csv")
+        io.write_csv(self.fit, folder / "fit.csv")
+        (folder / "proportions.png").write_bytes(plots.as_png("proportions", self))
+
+
+@dataclass(eq=False, repr=False)
+class Deconvolution(Scores):
+    """A fitted cohort: what `bayesops.deconvolve` returns. It has all that `Scores` has.
+
+    Attributes
+    ----------
+    idata
+        The posterior, as ArviZ reads it.
+    profiles
+        Each source's mean expression of each gene, per million of its reads: gene, source,
+        mean, lower and upper.
+    expression
+        The counts that came from each source, with the dimensions source, gene and sample.
+        They add up to the observed counts.
+    """
+
+    idata: xr.DataTree
+    profiles: pd.DataFrame
+    expression: xr.DataArray
+    _model: Any = field(default=None)
+    _device: str | None = None
+
+    @property
+    def converged(self) -> bool:
+        """Whether R-hat is at most 1.01 and ESS at least 400 throughout, with no divergence."""
+        return self.run["converged"]
+
+    @cached_property
+    def _specification(self) -> Specification:
+        return design_group.from_dataset(self.idata["design"].to_dataset())
+
+    @property
+    def _design(self) -> Design:
+        return self._specification.design
+
+    @property
+    def model(self) -> "pm.Model":
+        """The PyMC model. A loaded result rebuilds it, without what `extend` added."""
+        from bayesops.deconvolution.model.pymc_model import build_model
+
+        if self._model is None:
+            self._model = build_model(self._specification, self._device)
+        return self._model
+
+    def signature_genes(self, count: int = 10) -> pd.DataFrame:
+        """For each source, up to `count` genes that set it furthest apart from the others."""
+        from bayesops.deconvolution.analysis.expression import signature_genes
+
+        return signature_genes(self.profiles, count)
+
+    def plot_agreement(self) -> "Figure":
+        """The inferred fractions against the sheet's `estimate_` and `known_` columns."""
+        return self._plot("agreement")
+
+    def plot_predictive(self) -> "Figure":
+        """The mixtures' counts beside counts drawn from the fitted model."""
+        return self._plot("predictive")
+
+    def plot_diagnostics(self) -> "Figure":
+        """R-hat and ESS of every proportion, and the trace of the slowest."""
+        return self._plot("diagnostics")
+
+    def plot_signatures(self) -> "Figure":
+        """The mean expression of the signature genes in each source."""
+        return self._plot("signatures")
+
+    def _write(self, folder: Path) -> None:
+        from bayesops.deconvolution.output.report import render_report
+
+        super()._write(folder)
+        io.write_csv(self.profiles, folder / "profiles.csv")
+        # HDF5 can crash on a full disk, so it writes to memory and Python writes the file.
+        (folder / "posterior.nc").write_bytes(self.idata.to_netcdf(engine="h5netcdf"))
+        encoding = {"expression": _COMPRESSED}
+        (folder / "expression.nc").write_bytes(
+            self.expression.to_netcdf(engine="h5netcdf", encoding=encoding)
+        )
+        report = render_report(self, (folder / "proportions.png").read_bytes())
+        (folder / "report.html").write_text(report, "utf-8")
+
+
+def load(folder: str | os.PathLike[str]) -> Any:
+    """Read a saved result: a `Deconvolution`, or `Scores` if `apply` wrote it."""
+    return read_result(folder, with_expression=True)
+
+
+def read_result(folder: str | os.PathLike[str], with_expression: bool) -> Scores:
+    folder = Path(folder).expanduser()
+    run = record.read_record(folder)
+    version = run.get("format_version")
+    if not isinstance(version, int) or version > record.FORMAT_VERSION:
+        raise InputError(
+            f"{folder} has format version {version}, and this bayesops reads up to version "
+            f"{record.FORMAT_VERSION}. Upgrade bayesops to open it."
+        )
+    run.pop("files", None)
+
+    def read(name: str, reader: Any = io.read_written_csv, **options: Any) -> Any:
+        try:
+            return reader(folder / name, **options)
+        except (OSError, ValueError) as error:
+            raise InputError(
+                f"{folder / name} is missing or damaged ({error}). Copy the whole folder again."
+            ) from error
+
+    tables = read("proportions.csv"), read("fit.csv")
+    if run["kind"] == "scores":
+        return Scores(*tables, run)
+    return Deconvolution(
+        *tables,
+        run,
+        idata=read("posterior.nc", xr.load_datatree, engine="h5netcdf"),
+        profiles=read("profiles.csv"),
+        expression=read("expression.nc", xr.load_dataarray, engine="h5netcdf")
+        if with_expression
+        else xr.DataArray(),
+    )

@@ -1,0 +1,13 @@
+from .bilinear.op import compact_bilinear_pooling as compact_bilinear_pooling
+from .fourier.filters import circular_convolve as circular_convolve
+from .fourier.filters import laplacian_smooth as laplacian_smooth
+from .fourier.transforms import fft as fft
+from .fourier.transforms import ifft as ifft
+from .fourier.transforms import irfft as irfft
+from .fourier.transforms import rfft as rfft
+from .gmm.op import gaussian_mixture_logp as gaussian_mixture_logp
+from .grid.op import affine_grid as affine_grid
+from .grid.op import grid_sample as grid_sample
+from .lrn.op import local_response_norm as local_response_norm
+from .mixture.op import mixture_logp as mixture_logp
+from .rbf.op import gaussian_rbf as gaussian_rbf
