@@ -13,9 +13,9 @@ from llvmlite import binding
 from pytensor.graph.traversal import applys_between
 
 from bayesops import ops
+from bayesops._caches import cache_folder
 from bayesops._gpu.device import DeviceError
 from bayesops._gpu.registry import BACK_ENDS, get_runtime, list_devices
-from bayesops._gpu.source import cache_folder
 from bayesops._version import __version__
 from bayesops.ops._base import FusedOp
 from bayesops.ops._device import resolve_device
@@ -100,7 +100,7 @@ def run_doctor() -> int:
     _line("python", f"{platform.python_version()} on {platform.platform()}")
     for package in (*_PACKAGES, *_CUDA_PACKAGES):
         _line(package, _version(package))
-    _line("GPU kernel cache", str(cache_folder()))
+    _line("GPU kernel cache", str(cache_folder("kernels")))
 
     features = binding.get_host_cpu_features()
     print(f"\ncpu: {binding.get_host_cpu_name()}")

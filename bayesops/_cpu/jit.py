@@ -1,10 +1,8 @@
 """Compile kernels once, keep them on disk, and call them from other compiled code."""
 
 import hashlib
-import os
 import pickle
 import sys
-import uuid
 from collections.abc import Callable, Sequence
 from functools import cache
 from pathlib import Path
@@ -12,8 +10,10 @@ from typing import Any
 
 import numba
 from llvmlite import binding
-from numba.core import caching, cgutils, serialize
+from numba.core import caching, cgutils, config, serialize
 from numba.extending import intrinsic
+
+from bayesops._caches import read_cached, report_unsaved, write_cached
 
 Kernel = Any  # a Numba dispatcher
 
@@ -57,21 +57,49 @@ class _KernelFiles:
         return self._folder / f"{self._name}.{self._digest}.{signature}.nbc"
 
     def load(self, key: object) -> Any:
-        try:
-            return pickle.loads(self._path(key).read_bytes())
-        except FileNotFoundError:
-            return None
+        content = read_cached(self._path(key))
+        return content and pickle.loads(content)
 
     def save(self, key: object, data: object) -> None:
         for stale in self._folder.glob(f"{self._name}.*.nbc"):
             if self._digest not in stale.name:
                 stale.unlink(missing_ok=True)
-        partial = self._folder / f"{uuid.uuid4().hex}.tmp"
+        write_cached(self._path(key), serialize.dumps(data))
+
+
+class _RepairingFiles(caching.IndexDataCacheFile):
+    """Numba's cache files, which hold PyTensor's graphs. A damaged one counts as missing."""
+
+    def save(self, key: object, data: object) -> None:
         try:
-            partial.write_bytes(serialize.dumps(data))
-            os.replace(partial, self._path(key))
-        finally:
-            partial.unlink(missing_ok=True)
+            super().save(key, data)
+        except OSError as error:
+            report_unsaved(Path(self._cache_path), error.strerror)
+
+    def _load_index(self) -> dict[object, str]:
+        try:
+            return super()._load_index()
+        except Exception:  # unpickling damaged bytes may raise anything
+            return {}
+
+    def _save_data(self, name: str, data: object) -> None:
+        path = Path(self._data_path(name))
+        path.unlink(missing_ok=True)  # a rebuilt index may have given this name to other code
+        # Programs without bayesops can still read it: pickle stops before the checksum.
+        write_cached(path, self._dump(data))
+
+    def _load_data(self, name: str) -> object:
+        path = Path(self._data_path(name))
+        if content := read_cached(path):
+            return pickle.loads(content)
+        try:  # those programs' own entries have no checksum
+            return super()._load_data(name) if path.read_bytes().endswith(pickle.STOP) else None
+        except Exception:
+            return None
+
+
+caching.IndexDataCacheFile = _RepairingFiles
+config.reload_config()  # NUMBA_CACHE_DIR may have moved since Numba was imported
 
 
 def kernel(function: Callable[..., Any] | None = None, **options: Any) -> Kernel:

@@ -1,15 +1,12 @@
 """Compile CUDA C with NVRTC, which needs neither a toolkit nor a driver."""
 
 import hashlib
-import os
-import uuid
-import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
+from bayesops._caches import cache_folder, read_cached, write_cached
 from bayesops._gpu.device import DeviceError
-from bayesops._gpu.source import cache_folder
 
 INSTALL_HINT = (
     'Install the "cuda" extra, with `pip install ".[cuda]"` in the bayesops folder, or use '
@@ -68,28 +65,13 @@ def _log(program: Any) -> str:
 
 
 def cached_cubin(source: str, architecture: int) -> bytes:
-    """The machine code, kept on disk with its source beside it.
-
-    A checksum ends the file, as a driver does not check the length of what it is given.
-    """
+    """The machine code, kept on disk with its source beside it."""
     key = hashlib.sha256(repr((source, _call("nvrtcVersion"))).encode()).hexdigest()[:32]
-    path = cache_folder() / f"{key}.sm_{architecture}.cubin"
-    with suppress(OSError):
-        stored = path.read_bytes()
-        if hashlib.sha256(stored[:-32]).digest() == stored[-32:]:
-            return stored[:-32]
+    path = cache_folder("kernels") / f"{key}.sm_{architecture}.cubin"
+    if cubin := read_cached(path):
+        return cubin
     cubin, _ = compile_cubin(source, architecture)
-    files = {path.with_suffix(".cu"): source.encode(), path: cubin + hashlib.sha256(cubin).digest()}
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        for target, content in files.items():
-            partial = path.with_name(f"{uuid.uuid4().hex}.tmp")
-            partial.write_bytes(content)
-            os.replace(partial, target)
-    except OSError as error:
-        warnings.warn(
-            f"Kernels cannot be kept in {path.parent} ({error.strerror}), so every run compiles "
-            "them again. Set BAYESOPS_CACHE_DIR to a folder that you can write to.",
-            stacklevel=2,
-        )
+    with suppress(OSError):
+        path.with_suffix(".cu").write_text(source, encoding="utf-8")
+    write_cached(path, cubin)
     return cubin

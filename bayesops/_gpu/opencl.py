@@ -1,16 +1,23 @@
 """The OpenCL adapter, through PyOpenCL."""
 
+import hashlib
+import os
 import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
+from bayesops._caches import cache_folder, read_cached, write_cached
 from bayesops._gpu.device import GROUP, Device, DeviceError, Launcher
-from bayesops._gpu.source import cache_folder
+
+# PyOpenCL's own caches raise if they are damaged or cannot be written.
+os.environ.setdefault("PYOPENCL_NO_CACHE", "1")
 
 try:
     import pyopencl as cl
+    from pyopencl.characterize import has_src_build_cache
 except ImportError as error:
     raise DeviceError(
         f'device="opencl" needs PyOpenCL ({error}). Install the "opencl" extra, with '
@@ -88,9 +95,22 @@ class OpenCLDevice(Device):
             copy.wait()  # only an event reports that its command, or one before it, failed
 
     def compile(self, source: str) -> Any:
-        # PyOpenCL keys its cache by source and device, and defers to drivers that keep their own.
+        [device] = self._context.devices
+        if has_src_build_cache(device):
+            return self._build(source)
+        identity = (source, self.description, device.platform.version, device.driver_version)
+        key = hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
+        path = cache_folder("kernels") / f"{key}.opencl"
+        if binary := read_cached(path):
+            with suppress(cl.Error):  # some drivers refuse their own binaries
+                return self._build([device], [binary])
+        program = self._build(source)
+        write_cached(path, program.binaries[0])
+        return program
+
+    def _build(self, *code: object) -> cl.Program:
         with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
-            return cl.Program(self._context, source).build(cache_dir=str(cache_folder()))
+            return cl.Program(self._context, *code).build()
 
     def launcher(self, program: Any, name: str, scalar_types: Sequence[type | None]) -> Launcher:
         kernel = cl.Kernel(program, name)

@@ -1,12 +1,9 @@
 """Kernel files: their full text, and the parameters that their kernels declare."""
 
-import os
 import re
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
-
-import platformdirs
 
 from bayesops._gpu.device import GROUP
 
@@ -50,9 +47,3 @@ class Source(NamedTuple):
 @cache
 def _read(path: Path) -> str:
     return path.read_text(encoding="utf-8")
-
-
-def cache_folder() -> Path:
-    """Where compiled kernels are kept."""
-    root = os.environ.get("BAYESOPS_CACHE_DIR") or platformdirs.user_cache_dir("bayesops")
-    return Path(root) / "kernels"

@@ -79,10 +79,13 @@ def test_a_damaged_cache_is_rebuilt(compilations, tmp_path):
     assert len(compilations) == 2
 
 
-def test_a_cache_that_cannot_be_written_costs_only_time(compilations, tmp_path):
-    (tmp_path / "kernels").touch()
-    with pytest.warns(UserWarning, match="BAYESOPS_CACHE_DIR"):
-        assert nvrtc.cached_cubin(TINY, 90).startswith(b"\x7fELF")
+def test_a_cache_that_cannot_be_written_costs_only_time(compilations, tmp_path, caplog):
+    cubin = nvrtc.cached_cubin(TINY, 90)
+    [path] = tmp_path.rglob("*.cubin")
+    path.unlink()
+    path.mkdir()
+    assert nvrtc.cached_cubin(TINY, 90) == cubin
+    assert "cannot be kept" in caplog.text
 
 
 def test_errors_name_their_cause():
