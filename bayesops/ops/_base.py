@@ -70,6 +70,13 @@ class FusedOp(Op):
         """Each output's axes. A name that no input has needs `derived_lengths`."""
         raise NotImplementedError
 
+    def independent_axes(self) -> Axes:
+        """The axes along which entry i of an output uses only entry i of the inputs.
+
+        Inputs without the axis are shared. A sampler may take batches of rows along these.
+        """
+        return ()
+
     def derived_lengths(self, lengths: dict[str, Any]) -> dict[str, Any]:
         """Lengths of output-only axes, from those of the inputs (symbolic, int or None)."""
         return {}

@@ -65,6 +65,12 @@ class CheckShapes(Op):
         check_shapes(self.input_axes(), [array.shape for array in inputs])
         output_storage[0][0] = inputs[0]
 
+    def given_shapes(
+        self, inputs: Sequence[TensorVariable], shapes: Sequence[tuple[int, ...]]
+    ) -> TensorVariable:
+        check_shapes(self.input_axes(), shapes)
+        return inputs[0]
+
     def jax_function(self, node: Apply) -> Callable[..., Sequence[Any]]:
         return lambda *arrays: arrays[:1]
 

@@ -81,6 +81,11 @@ class Length(Op):
     def perform(self, node: Apply, inputs: Any, output_storage: Any) -> None:
         output_storage[0][0] = np.array(inputs[0].shape[self.axis], "int64")
 
+    def given_shapes(
+        self, inputs: Sequence[TensorVariable], shapes: Sequence[tuple[int, ...]]
+    ) -> TensorVariable:
+        return pt.constant(shapes[0][self.axis], dtype="int64")
+
     def connection_pattern(self, node: Apply) -> list[list[bool]]:
         return [[False]]
 
@@ -138,6 +143,11 @@ class _Regroup(Op):
 
     def infer_shape(self, node: Apply, input_shapes: Any) -> list[tuple[Any, ...]]:
         return [self._shape(input_shapes)]
+
+    def given_shapes(
+        self, inputs: Sequence[TensorVariable], shapes: Sequence[tuple[int, ...]]
+    ) -> TensorVariable:
+        return inputs[0].reshape(self._shape(shapes))
 
     def jax_function(self, node: Apply) -> Callable[..., Sequence[Any]]:
         return lambda *arrays: [self._apply(*arrays)]

@@ -75,6 +75,9 @@ class GradientOp(FusedOp):
         layouts = zip(self.forward.input_axes().values(), self.wanted, strict=False)
         return [axes if wanted else (0,) * len(axes) for axes, wanted in layouts]
 
+    def independent_axes(self) -> Axes:
+        return self.forward.independent_axes()
+
     def formula(self, *inputs: TensorVariable) -> list[TensorVariable]:
         count = len(self.forward.input_axes())
         cotangents = [inputs[count], *(disconnected_type() for _ in self.forward.output_axes()[1:])]

@@ -138,6 +138,9 @@ class CompactBilinear(DifferentiableOp):
     def output_axes(self) -> list[Axes]:
         return [("B", self.output_dim)]
 
+    def independent_axes(self) -> Axes:
+        return ("B",)
+
     def formula(self, *inputs: TensorVariable) -> list[TensorVariable]:
         x1, x2, h1, s1, h2, s2 = inputs
 

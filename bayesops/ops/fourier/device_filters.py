@@ -18,6 +18,10 @@ def _filters() -> Any:
     return filters
 
 
+def _other_axes(ndim: int, filtered: tuple[int, ...]) -> Axes:
+    return tuple(name for axis, name in enumerate(numbered_axes(ndim)) if axis not in filtered)
+
+
 class Convolve(DifferentiableOp):
     """Both inputs have the output's rank, and `broadcast` lists where each is stretched."""
 
@@ -35,6 +39,9 @@ class Convolve(DifferentiableOp):
 
     def output_axes(self) -> list[Axes]:
         return [self._axes(set(self.broadcast[0]) & set(self.broadcast[1]))]
+
+    def independent_axes(self) -> Axes:
+        return _other_axes(self.ndim, self.axes)
 
     def formula(self, *inputs: TensorVariable) -> list[TensorVariable]:
         return [_filters().circular_convolve(*inputs, self.axes, device="cpu")]
@@ -70,6 +77,9 @@ class Smooth(DifferentiableOp):
 
     def output_axes(self) -> list[Axes]:
         return [numbered_axes(self.ndim)]
+
+    def independent_axes(self) -> Axes:
+        return _other_axes(self.ndim, self.axes)
 
     def formula(self, *inputs: TensorVariable) -> list[TensorVariable]:
         return [_filters().laplacian_smooth(*inputs, self.axes, device="cpu")]

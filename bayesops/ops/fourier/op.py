@@ -44,6 +44,9 @@ class ComplexFft(FusedOp):
     def output_axes(self) -> list[Axes]:
         return [("A", "n", "B")] * 2
 
+    def independent_axes(self) -> Axes:
+        return "A", "B"
+
     def cpu_kernel(self) -> tuple[Kernel, tuple[Any, ...]]:
         return cpu.complex_fft, (self.inverse, self.exponent)
 
@@ -78,6 +81,9 @@ class RealFft(FusedOp):
 
     def output_axes(self) -> list[Axes]:
         return [("A", "bins", "B")] * 2
+
+    def independent_axes(self) -> Axes:
+        return "A", "B"
 
     def derived_lengths(self, lengths: dict[str, Any]) -> dict[str, Any]:
         return {"bins": None if lengths["n"] is None else lengths["n"] // 2 + 1}
@@ -122,6 +128,9 @@ class InverseRealFft(FusedOp):
     def output_axes(self) -> list[Axes]:
         return [("A", "n", "B")]
 
+    def independent_axes(self) -> Axes:
+        return "A", "B"
+
     def cpu_kernel(self) -> tuple[Kernel, tuple[Any, ...]]:
         return cpu.inverse_real_fft, (self.doubled, self.exponent)
 
@@ -160,6 +169,9 @@ class Resize(FusedOp):
 
     def output_axes(self) -> list[Axes]:
         return [("A", "n", "B")]
+
+    def independent_axes(self) -> Axes:
+        return "A", "B"
 
     def cpu_kernel(self) -> tuple[Kernel, tuple[Any, ...]]:
         return cpu.resize, ()

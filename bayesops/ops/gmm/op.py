@@ -51,6 +51,9 @@ class Gmm(DifferentiableOp):
     def output_axes(self) -> list[Axes]:
         return [("N",), ("M", "N")]
 
+    def independent_axes(self) -> Axes:
+        return ("N",)
+
     def formula(self, *inputs: TensorVariable) -> list[TensorVariable]:
         x, weights, means, chol = inputs
         impossible = np.asarray(-np.inf, x.dtype)

@@ -127,6 +127,9 @@ class AffineGrid(DifferentiableOp):
     def output_axes(self) -> list[Axes]:
         return [("N", *_image_axes(self.dims), self.dims)]
 
+    def independent_axes(self) -> Axes:
+        return ("N",)
+
     def formula(self, *inputs: TensorVariable) -> list[TensorVariable]:
         theta, size = inputs
         return [formulas.affine_grid(theta, size, self.align_corners)]
@@ -167,6 +170,9 @@ class GridSample(DifferentiableOp):
 
     def output_axes(self) -> list[Axes]:
         return [("N", "C", *self._grid_axes())]
+
+    def independent_axes(self) -> Axes:
+        return "N", "C", *self._grid_axes()
 
     def formula(self, *inputs: TensorVariable) -> list[TensorVariable]:
         x, grid = inputs

@@ -59,6 +59,9 @@ class Lrn(DifferentiableOp):
     def output_axes(self) -> list[Axes]:
         return [("N", "C", "P")]
 
+    def independent_axes(self) -> Axes:
+        return "N", "P"
+
     def formula(self, *inputs: TensorVariable) -> list[TensorVariable]:
         x, alpha, beta, k = inputs
         squares = energy = pt.square(x)

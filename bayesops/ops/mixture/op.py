@@ -177,6 +177,9 @@ class MixtureLogp(FusedOp):
         partials = (axes[n] if n in self.wanted else (0,) * len(axes[n]) for n in PARAMETERS)
         return [("S",), *partials]
 
+    def independent_axes(self) -> Axes:
+        return ("S",)
+
     def _value_formula(self, counts: TensorVariable, *parameters: TensorVariable) -> list[Any]:
         ranks = self._ranks()
         given = (

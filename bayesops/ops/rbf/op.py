@@ -53,6 +53,9 @@ class Rbf(DifferentiableOp):
     def output_axes(self) -> list[Axes]:
         return [("N", "C", "P")]
 
+    def independent_axes(self) -> Axes:
+        return "N", "C", "P"
+
     def formula(self, *inputs: TensorVariable) -> list[TensorVariable]:
         x, weights, mu, sigma = inputs
         bumps = pt.exp(-0.5 * pt.square((x[..., None] - mu) / sigma))
