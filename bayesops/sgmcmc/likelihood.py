@@ -14,7 +14,7 @@ from pytensor.graph.traversal import ancestors
 from pytensor.xtensor.type import XTensorType, as_xtensor
 
 from bayesops._errors import InputError
-from bayesops.sgmcmc.graphs import Values, evaluate, freeze, shape_of
+from bayesops.sgmcmc.graphs import Values, evaluate, freeze, shape_of, stand_in
 from bayesops.sgmcmc.rows import Column, NotRowwiseError, RowSelector
 
 DEFAULT_BATCH_SIZE = 512
@@ -157,9 +157,8 @@ def _split_minibatches(
             )
         rows = np.random.default_rng(0).integers(n_rows[call], size=sizes[call])
         for output, array in zip(node.outputs[:-1], arrays, strict=True):
-            sample = array[rows]
-            stand_in = pt.tensor("pm.Minibatch", dtype=output.dtype, shape=sample.shape)
-            stand_ins[output], full_data[stand_in], known[stand_in] = stand_in, array, sample
+            stand_ins[output] = stand_in(array[rows], known, "pm.Minibatch")
+            full_data[stand_ins[output]] = array
 
     frozen = freeze(graphs, inputs | stand_ins, known)
     terms = dict(zip((factor.name for factor in factors), frozen, strict=True))
@@ -168,7 +167,7 @@ def _split_minibatches(
     whole, pointwise = [], []
     for factor, term in zip(factors, frozen, strict=True):
         used = set(ancestors([term]))
-        own = {_call_of(old.owner) for old, stand_in in stand_ins.items() if stand_in in used}
+        own = {_call_of(old.owner) for old, new in stand_ins.items() if new in used}
         if not own:
             whole.append(term)
             continue

@@ -59,9 +59,7 @@ class Target:
             for value in model.value_vars
         }
         self._inputs = {value.name: variable for value, variable in inputs.items()}
-        # Away from the initial point, whose zeros would hide how rows depend on each other.
-        nearby = self.flatten(point) + np.random.default_rng(0).uniform(-0.1, 0.1, self.size)
-        known = self._known({**point, **self.unflatten(nearby)})
+        known = self._known(point)
         weights = pt.dvector("weights")
         split = likelihood.split(model, inputs, known, weights.shape[0], batch_dim, batch_size)
         _check_deterministic(split.terms)

@@ -1,0 +1,133 @@
+"""The rules for x[indices], and for setting or incrementing it."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from pytensor.graph import Constant, Variable
+from pytensor.tensor.subtensor import BaseSubtensor
+
+from bayesops.sgmcmc.graphs import Values, is_array, length_of
+from bayesops.sgmcmc.rows.roles import MixedRowsError, Role, Use, broadcast_role
+
+
+class _Slice(NamedTuple):
+    axis: int  # of x
+    bounds: slice  # of positions among the index inputs
+
+
+class _Indexing:
+    """How NumPy lays out x[indices], and the roles of the index inputs as they are found.
+
+    Each slice gives one axis. The other indices broadcast into one group of axes, which stands
+    where they stood, or first if slices part them.
+    """
+
+    def __init__(
+        self, op: BaseSubtensor, x: Variable, indices: Sequence[Variable], known: Values
+    ) -> None:
+        self.op, self.x, self.indices, self.known = op, x, indices, known
+        self.roles: list[Role] = [Use.WHOLE] * len(indices)
+        self.arrays: dict[int, range] = {}  # the axes of x that each array or number indexes
+        slices, places, axis = [], set(), 0
+        for entry in op.idx_list:
+            if isinstance(entry, slice):
+                slices.append(_Slice(axis, entry))
+                axis += 1
+            else:
+                width = indices[entry].ndim if self.is_mask(entry) else 1
+                self.arrays[entry] = range(axis, axis + width)
+                places.add(len(slices))
+                axis += width
+        slices += [_Slice(rest, slice(None)) for rest in range(axis, x.ndim)]
+        start = min(places) if len(places) == 1 else 0
+        ndim = max(map(self._ndim, self.arrays), default=0)
+        # An axis of the group is counted from the group's end.
+        self.axes: list[_Slice | int] = [*slices[:start], *range(-ndim, 0), *slices[start:]]
+
+    def is_mask(self, position: int) -> bool:
+        return self.indices[position].dtype == "bool"
+
+    def _ndim(self, position: int) -> int:
+        return 1 if self.is_mask(position) else getattr(self.indices[position].type, "ndim", 0)
+
+    def keep_all(self, part: _Slice) -> None:
+        """A slice along the rows must keep each of them in its place."""
+        positions = (part.bounds.start, part.bounds.stop, part.bounds.step)
+        bounds = [None if position is None else self.indices[position] for position in positions]
+        if not all(bound is None or isinstance(bound, Constant) for bound in bounds):
+            raise MixedRowsError(self.op)
+        start, stop, step = (None if bound is None else int(bound.data) for bound in bounds)
+        rows = range(length_of(self.x, part.axis, self.known))
+        if start or rows[start:stop:step] != rows:
+            raise MixedRowsError(self.op)
+        if stop is not None:
+            self.roles[part.bounds.stop] = Use.LENGTH
+
+    def counted_axis(self, position: int) -> int | None:
+        """The axis of the group along which an index runs 0, 1, ... over all of its axis of x."""
+        index = self.indices[position]
+        if not is_array(index) or self.is_mask(position) or np.squeeze(index.data).ndim != 1:
+            return None
+        rows = np.arange(length_of(self.x, self.arrays[position].start, self.known))
+        if not np.array_equal(index.data.ravel(), rows):
+            return None
+        return index.data.shape.index(rows.size) - index.ndim
+
+    def follow(self, group_axis: int) -> None:
+        """Take rows from each array that varies along an axis of the group."""
+        for position in self.arrays:
+            if not self.is_mask(position):
+                if self._ndim(position):
+                    role = broadcast_role(self.indices[position], group_axis, self.known)
+                    self.roles[position] = role
+            elif group_axis == -1:
+                raise MixedRowsError(self.op)
+
+    def is_only_array(self, position: int) -> bool:
+        return not any(self._ndim(other) for other in self.arrays if other != position)
+
+
+def reading_roles(op: BaseSubtensor, output: Variable, axis: int, known: Values) -> list[Role]:
+    x, *indices = output.owner.inputs
+    indexing = _Indexing(op, x, indices, known)
+    origin = indexing.axes[axis]
+    if isinstance(origin, _Slice):
+        indexing.keep_all(origin)
+        return [origin.axis, *indexing.roles]
+    for position, axes in indexing.arrays.items():
+        index = indices[position]
+        keeps_all = indexing.is_mask(position) and is_array(index) and index.data.all()
+        if keeps_all and len(axes) == 1 and indexing.is_only_array(position):
+            indexing.roles[position] = 0
+            return [axes.start, *indexing.roles]
+    indexing.follow(origin)
+    for position, axes in indexing.arrays.items():
+        if indexing.counted_axis(position) == origin:
+            indexing.roles[position] = Use.ROW_NUMBERS
+            return [axes.start, *indexing.roles]
+    return [Use.WHOLE, *indexing.roles]
+
+
+def writing_roles(op: BaseSubtensor, output: Variable, axis: int, known: Values) -> list[Role]:
+    x, values, *indices = output.owner.inputs
+    indexing = _Indexing(op, x, indices, known)
+
+    def role_of_values(origin: _Slice | int) -> Role:
+        return broadcast_role(values, indexing.axes.index(origin) - len(indexing.axes), known)
+
+    for origin in indexing.axes:
+        if isinstance(origin, _Slice) and origin.axis == axis:
+            indexing.keep_all(origin)
+            return [axis, role_of_values(origin), *indexing.roles]
+    position = next(position for position, axes in indexing.arrays.items() if axis in axes)
+    if indexing.is_mask(position):
+        # Anything that is paired with the mask's entries would depend on how many came before.
+        if indexing.is_only_array(position) and role_of_values(-1) is Use.WHOLE:
+            indexing.roles[position] = indexing.arrays[position].index(axis)
+            return [axis, Use.WHOLE, *indexing.roles]
+    elif (group_axis := indexing.counted_axis(position)) is not None:
+        indexing.follow(group_axis)
+        indexing.roles[position] = Use.ROW_NUMBERS
+        return [axis, role_of_values(group_axis), *indexing.roles]
+    raise MixedRowsError(op)
