@@ -1,12 +1,12 @@
 """PyMC distributions on the fused mixture likelihood."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import pytensor.tensor as pt
 from pymc.distributions.dist_math import check_parameters
 from pymc.distributions.distribution import Discrete, SymbolicRandomVariable, _support_point
-from pymc.distributions.shape_utils import implicit_size_from_params, rv_size_is_none
+from pymc.distributions.shape_utils import rv_size_is_none
 from pymc.logprob.abstract import _logprob
 from pymc.pytensorf import normalize_rng_param
 from pytensor.graph import Variable, vectorize_graph
@@ -14,8 +14,10 @@ from pytensor.tensor import TensorVariable
 from pytensor.tensor.random.basic import gamma, multinomial, poisson
 from pytensor.tensor.random.utils import normalize_size_param
 
+from bayesops.distributions._draws import Conditions, Parameters, batch_size, checked_parameters
 from bayesops.ops._base import as_floats
 from bayesops.ops._device import resolve_device
+from bayesops.ops._shapes import Axes
 from bayesops.ops.mixture.op import mixture_logp
 
 _SIMPLEX_TOLERANCE = 1e-5  # as in pm.Multinomial
@@ -36,8 +38,43 @@ def _expand(value: TensorVariable, axis: int, length: Any) -> TensorVariable:
     return pt.broadcast_to(value, shape)
 
 
+def _core_axes(params: Parameters) -> dict[str, Axes]:
+    """The last axes of each parameter. The weights alone say how many sources there are."""
+
+    def or_shared(name: str, axis: int, label: str) -> str | int:
+        return 1 if params[name].type.shape[axis] == 1 else label
+
+    axes: dict[str, Axes] = {
+        "n": (),
+        "exposure": (),
+        "weights": ("J",),
+        "offset": (or_shared("offset", -2, "J"), "G"),
+        "latents": (or_shared("latents", -2, "J"), "K"),
+        "basis": (or_shared("basis", -3, "J"), "K", "G"),
+    }
+    if params["basis"].type.shape[-2] == 0:  # neither is used
+        axes |= {"latents": ("a", "b"), "basis": ("c", "d", "e")}
+    if "dispersion" in params:
+        axes["dispersion"] = (or_shared("dispersion", -1, "G"),)
+    return axes
+
+
+def _conditions(params: Parameters) -> Conditions:
+    weights, depth = params["weights"], "n" if "n" in params else "exposure"
+    conditions = {
+        "weights >= 0": weights >= 0,
+        "sum(weights) = 1": abs(weights.sum(axis=-1) - 1) <= _SIMPLEX_TOLERANCE,
+        f"{depth} >= 0": params[depth] >= 0,
+    }
+    if "dispersion" in params:
+        conditions["dispersion > 0"] = params["dispersion"] > 0
+    return conditions
+
+
 class _CountMixtureRV(SymbolicRandomVariable):
     """Parameters: depth, (dispersion,) weights, offset, latents, basis; rank 0 for no latents."""
+
+    param_names: ClassVar[tuple[str, ...]]
 
     def __init__(self, *args: Any, device: str, dtype: str, **kwargs: Any) -> None:
         self.device, self.count_dtype = device, dtype
@@ -48,12 +85,15 @@ class _CountMixtureRV(SymbolicRandomVariable):
         cls, *params: Any, size: Any = None, rng: Any = None, device: str, dtype: str
     ) -> TensorVariable:
         rng, size = normalize_rng_param(rng), normalize_size_param(size)
-        if rv_size_is_none(size):
-            size = implicit_size_from_params(*params, ndims_params=cls.ndims_params)
+        named = dict(zip(cls.param_names, params, strict=True))
+        axes = _core_axes(named)
+        size = batch_size(named, axes, size)
         # Fresh inputs, since one variable may fill two arguments.
-        inner = [param.type() for param in params]
-        next_rng, draw = cls.draw(*inner[:-4], _mixture(*inner[-4:]), size=size, rng=rng)
-        op = cls([rng, size, *inner], [next_rng, draw.astype(dtype)], device=device, dtype=dtype)
+        inner = {name: param.type() for name, param in named.items()}
+        valid = list(checked_parameters(inner, axes, size, _conditions).values())
+        next_rng, draw = cls.draw(*valid[:-4], _mixture(*valid[-4:]), size=size, rng=rng)
+        outputs = [next_rng, draw.astype(dtype)]
+        op = cls([rng, size, *inner.values()], outputs, device=device, dtype=dtype)
         return op(rng, size, *params)
 
     def rebuild_rv(self, *args: Any, **kwargs: Any) -> TensorVariable:
@@ -62,6 +102,7 @@ class _CountMixtureRV(SymbolicRandomVariable):
 
 class MixtureMultinomialRV(_CountMixtureRV):
     name = "mixture_multinomial"
+    param_names = ("n", "weights", "offset", "latents", "basis")
     extended_signature = "[rng],[size],(),(j),(a,g),(c,k),(b,k,h)->[rng],(g)"
     _print_name = ("MixtureMultinomial", "\\operatorname{MixtureMultinomial}")
 
@@ -74,6 +115,7 @@ class MixtureMultinomialRV(_CountMixtureRV):
 
 class MixtureNegativeBinomialRV(_CountMixtureRV):
     name = "mixture_negative_binomial"
+    param_names = ("exposure", "dispersion", "weights", "offset", "latents", "basis")
     extended_signature = "[rng],[size],(),(d),(j),(a,g),(c,k),(b,k,h)->[rng],(g)"
     _print_name = ("MixtureNegativeBinomial", "\\operatorname{MixtureNegativeBinomial}")
 
@@ -115,15 +157,13 @@ def _logp_of_rows(value: Any, params: dict[str, Any], device: str) -> TensorVari
         else:
             dispersion = dispersion[0, 0] if dispersion.type.shape[1] == 1 else dispersion[0]
         arguments["dispersion"] = dispersion
-        arguments["exposure"] = _expand(params["depth"], 0, samples).astype(weights.dtype)
+        arguments["exposure"] = _expand(params["exposure"], 0, samples).astype(weights.dtype)
     return mixture_logp(_expand(value, 0, samples), weights, offset, device=device, **arguments)
 
 
 @_logprob.register(_CountMixtureRV)
 def _logp(op: Any, values: Any, rng: Any, size: Any, *given: Any, **_: Any) -> TensorVariable:
-    names = ["depth", "dispersion", "weights", "offset", "latents", "basis"]
-    if isinstance(op, MixtureMultinomialRV):
-        names.remove("dispersion")
+    names = op.param_names
     (value,), params = values, dict(zip(names, given, strict=True))
     arrays, core_ndims = [value, *given], [1, *op.ndims_params]
     batch_ndim = max(array.ndim - core for array, core in zip(arrays, core_ndims, strict=True))
@@ -143,17 +183,13 @@ def _logp(op: Any, values: Any, rng: Any, size: Any, *given: Any, **_: Any) -> T
     if not rv_size_is_none(size) and size.type.shape[0]:
         logp = pt.broadcast_arrays(logp, pt.empty(size))[0] if 1 in logp.type.shape else logp
 
-    weights, depth = params["weights"], params["depth"]
-    conditions = [weights >= 0, abs(weights.sum(axis=-1) - 1) <= _SIMPLEX_TOLERANCE, depth >= 0]
-    if "dispersion" in params:
-        conditions.append(params["dispersion"] > 0)
-        message = "weights >= 0, sum(weights) = 1, exposure >= 0, dispersion > 0"
-    else:
+    if "n" in params:
+        n = params["n"]
         # The tolerance is for counts that are not whole numbers, and lets no whole read through.
-        tolerance = 0.5 if value.dtype == "float64" or "int" in value.dtype else 0.5 + 1e-6 * depth
-        logp = pt.where(abs(value.sum(axis=-1) - depth) <= tolerance, logp, -np.inf)
-        message = "weights >= 0, sum(weights) = 1, n >= 0"
-    return check_parameters(logp, *conditions, msg=message)
+        tolerance = 0.5 if value.dtype == "float64" or "int" in value.dtype else 0.5 + 1e-6 * n
+        logp = pt.where(abs(value.sum(axis=-1) - n) <= tolerance, logp, -np.inf)
+    conditions = _conditions(params)
+    return check_parameters(logp, *conditions.values(), msg=", ".join(conditions))
 
 
 class _CountMixture(Discrete):

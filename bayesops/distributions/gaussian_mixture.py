@@ -1,18 +1,19 @@
 """A PyMC distribution on the fused Gaussian-mixture density."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import pytensor.tensor as pt
 from pymc.distributions.dist_math import check_parameters
 from pymc.distributions.distribution import Continuous, SymbolicRandomVariable, _support_point
-from pymc.distributions.shape_utils import implicit_size_from_params, rv_size_is_none
 from pymc.logprob.abstract import _logprob
 from pymc.pytensorf import normalize_rng_param
 from pytensor.tensor import TensorVariable
 from pytensor.tensor.random.basic import categorical, normal
 from pytensor.tensor.random.utils import normalize_size_param
 
+from bayesops.distributions._draws import Conditions, Parameters, batch_size, checked_parameters
 from bayesops.ops._base import as_floats
 from bayesops.ops._device import resolve_device
 from bayesops.ops._layout import fold, ramp, unfold
@@ -28,6 +29,18 @@ def _of_component(candidates: TensorVariable, component: TensorVariable) -> Tens
     return pt.where(chosen[..., None], candidates, 0).sum(axis=-2)
 
 
+def _named(params: Sequence[TensorVariable]) -> Parameters:
+    return dict(zip(_CORE_AXES, params, strict=True))
+
+
+def _conditions(params: Parameters) -> Conditions:
+    return {
+        "weights >= 0": params["weights"] >= 0,
+        "sum(weights) = 1": pt.isclose(params["weights"].sum(axis=-1), 1),
+        "diag(chol) > 0": pt.diagonal(params["chol"], axis1=-2, axis2=-1) > 0,
+    }
+
+
 class GaussianMixtureRV(SymbolicRandomVariable):
     name = "gaussian_mixture"
     extended_signature = "[rng],[size],(m),(m,d),(m,d,d)->[rng],(d)"
@@ -40,9 +53,10 @@ class GaussianMixtureRV(SymbolicRandomVariable):
     @classmethod
     def rv_op(cls, *params: Any, size: Any = None, rng: Any = None, device: str) -> TensorVariable:
         rng, size = normalize_rng_param(rng), normalize_size_param(size)
-        if rv_size_is_none(size):
-            size = implicit_size_from_params(*params, ndims_params=cls.ndims_params)
-        weights, means, chol = inner = [param.type() for param in params]
+        size = batch_size(_named(params), _CORE_AXES, size)
+        inner = [param.type() for param in params]
+        valid = checked_parameters(_named(inner), _CORE_AXES, size, _conditions)
+        weights, means, chol = valid.values()
         next_rng, component = categorical(weights, size=size, rng=rng, return_next_rng=True)
         next_rng, noise = normal(size=(*size, means.shape[-1]), rng=next_rng, return_next_rng=True)
         # Gathering a factor for each draw instead would take draws * D * D numbers.
@@ -63,8 +77,7 @@ def _heaviest_mean(op: Any, rv: Any, rng: Any, size: Any, *params: Any) -> Tenso
 
 @_logprob.register(GaussianMixtureRV)
 def _logp(op: Any, values: Any, rng: Any, size: Any, *given: Any, **_: Any) -> TensorVariable:
-    (value,), (weights, _means, chol) = values, given
-    core = list(op.ndims_params)
+    (value,), core = values, list(op.ndims_params)
     batch_ndim = max(array.ndim - n for array, n in zip([value, *given], [1, *core], strict=True))
     value = pt.atleast_Nd(value, n=batch_ndim + 1)
     params = [pt.atleast_Nd(p, n=batch_ndim + n) for p, n in zip(given, core, strict=True)]
@@ -80,13 +93,8 @@ def _logp(op: Any, values: Any, rng: Any, size: Any, *given: Any, **_: Any) -> T
         fold(value, *runs), *(p.squeeze(tuple(range(outer, batch_ndim))) for p in params)
     )
     logp = unfold(logp[..., None], value, *runs)[..., 0]
-    return check_parameters(
-        logp,
-        weights >= 0,
-        pt.isclose(weights.sum(axis=-1), 1),
-        pt.diagonal(chol, axis1=-2, axis2=-1) > 0,
-        msg="weights >= 0, sum(weights) = 1, diag(chol) > 0",
-    )
+    conditions = _conditions(_named(given))
+    return check_parameters(logp, *conditions.values(), msg=", ".join(conditions))
 
 
 class GaussianMixture(Continuous):
