@@ -7,6 +7,7 @@ from typing import NamedTuple
 import pandas as pd
 import pooch
 
+from bayesops._caches import cache_folder
 from bayesops._errors import InputError
 from bayesops.io import read_counts
 
@@ -63,9 +64,9 @@ def load_rnamix(folder: str | os.PathLike[str] | None = None) -> Dataset:
 
 
 def _download(name: str) -> Path:
-    cache = pooch.create(
-        pooch.os_cache("bayesops") / "data", _RNAMIX_URL, registry=_SHA256, env="BAYESOPS_DATA_DIR"
-    )
+    usual = pooch.os_cache("bayesops") / "data"  # which may be read-only, and yet hold the file
+    folder = usual if os.path.exists(usual / name) else cache_folder("data")
+    cache = pooch.create(folder, _RNAMIX_URL, registry=_SHA256, env="BAYESOPS_DATA_DIR")
     try:
         return Path(cache.fetch(name))
     except (OSError, ValueError) as error:  # ValueError is a wrong checksum

@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from bayesops._caches import read_cached
 from tests.gpu.tools import ROOT, TOOLS, need, run_python, succeeded
 
 OCLGRIND = {
@@ -11,7 +12,6 @@ OCLGRIND = {
     "OCLGRIND_DATA_RACES": "1",
     "OCLGRIND_UNIFORM_WRITES": "1",
     "OCLGRIND_NUM_THREADS": "1",
-    "PYOPENCL_NO_CACHE": "1",
 }
 PLANTED = {
     "a missing barrier": (
@@ -28,7 +28,7 @@ def simulate(tmp_path, *arguments):
     """What the run printed, and what Oclgrind found."""
     need("Oclgrind", "pyopencl")
     log = tmp_path / "oclgrind.log"
-    environment = OCLGRIND | {"OCLGRIND_LOG": str(log)}
+    environment = OCLGRIND | {"OCLGRIND_LOG": str(log), "BAYESOPS_CACHE_DIR": str(tmp_path)}
     process = run_python(
         "-m", "tests.gpu.exercise", "opencl:0", *arguments, environment=environment
     )
@@ -41,6 +41,19 @@ def test_a_planted_fault_is_caught(tmp_path, body, finding):
     source = tmp_path / "planted.cu"
     source.write_text(f"KERNEL planted(GLOBAL double* out) {{ {body} }}")
     assert finding in simulate(tmp_path, source)[1]
+
+
+def test_a_binary_is_kept_and_a_damaged_one_is_rebuilt(tmp_path):
+    """Unlike PoCL, Oclgrind has no cache of its own."""
+    body, finding = PLANTED["an overrun"]
+    source = tmp_path / "planted.cu"
+    source.write_text(f"KERNEL planted(GLOBAL double* out) {{ {body} }}")
+    simulate(tmp_path, source)
+    damaged, intact = (tmp_path / "kernels").iterdir()
+    written = intact.stat().st_mtime_ns
+    damaged.write_bytes(damaged.read_bytes()[:500])
+    assert finding in simulate(tmp_path, source)[1]
+    assert read_cached(damaged) and intact.stat().st_mtime_ns == written
 
 
 def test_every_kernel_is_free_of_races_and_overruns(tmp_path):

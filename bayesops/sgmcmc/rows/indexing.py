@@ -51,13 +51,15 @@ class _Indexing:
     def _ndim(self, position: int) -> int:
         return 1 if self.is_mask(position) else getattr(self.indices[position].type, "ndim", 0)
 
-    def keep_all(self, part: _Slice) -> None:
-        """A slice along the rows must keep each of them in its place."""
+    def keep_all(self, part: _Slice, in_any_order: bool = False) -> None:
+        """A slice along the rows must keep each of them, and as a rule in its place."""
         positions = (part.bounds.start, part.bounds.stop, part.bounds.step)
         bounds = [None if position is None else self.indices[position] for position in positions]
         if not all(bound is None or isinstance(bound, Constant) for bound in bounds):
             raise MixedRowsError(self.op)
         start, stop, step = (None if bound is None else int(bound.data) for bound in bounds)
+        if in_any_order and (start, stop, step) == (None, None, -1):
+            return
         rows = range(length_of(self.x, part.axis, self.known))
         if start or rows[start:stop:step] != rows:
             raise MixedRowsError(self.op)
@@ -67,25 +69,32 @@ class _Indexing:
     def counted_axis(self, position: int) -> int | None:
         """The axis of the group along which an index runs 0, 1, ... over all of its axis of x."""
         index = self.indices[position]
-        if not is_array(index) or self.is_mask(position) or np.squeeze(index.data).ndim != 1:
+        if not is_array(index) or len(self.arrays[position]) > 1:
             return None
+        numbers = np.flatnonzero(index.data) if self.is_mask(position) else index.data
         rows = np.arange(length_of(self.x, self.arrays[position].start, self.known))
-        if not np.array_equal(index.data.ravel(), rows):
+        if not np.array_equal(numbers.squeeze(), rows):
             return None
-        return index.data.shape.index(rows.size) - index.ndim
+        return numbers.shape.index(rows.size) - numbers.ndim
 
-    def follow(self, group_axis: int) -> None:
+    def follow(self, group_axis: int, counter: int | None) -> None:
         """Take rows from each array that varies along an axis of the group."""
-        for position in self.arrays:
-            if not self.is_mask(position):
-                if self._ndim(position):
-                    role = broadcast_role(self.indices[position], group_axis, self.known)
-                    self.roles[position] = role
-            elif group_axis == -1:
+        for position in filter(self._ndim, self.arrays):
+            index = self.indices[position]
+            if position == counter:
+                self.roles[position] = Use.ROW_NUMBERS
+            elif not self.is_mask(position):
+                self.roles[position] = broadcast_role(index, group_axis, self.known)
+            elif group_axis == -1 and not (is_array(index) and index.data.sum() == 1):
                 raise MixedRowsError(self.op)
 
-    def is_only_array(self, position: int) -> bool:
-        return not any(self._ndim(other) for other in self.arrays if other != position)
+    def is_paired(self, mask: int) -> bool:
+        """Whether another index has an entry for each of those that a mask selects."""
+        return any(
+            self.is_mask(other) or length_of(self.indices[other], -1, self.known) != 1
+            for other in self.arrays
+            if other != mask and self._ndim(other)
+        )
 
 
 def reading_roles(op: BaseSubtensor, output: Variable, axis: int, known: Values) -> list[Role]:
@@ -95,18 +104,9 @@ def reading_roles(op: BaseSubtensor, output: Variable, axis: int, known: Values)
     if isinstance(origin, _Slice):
         indexing.keep_all(origin)
         return [origin.axis, *indexing.roles]
-    for position, axes in indexing.arrays.items():
-        index = indices[position]
-        keeps_all = indexing.is_mask(position) and is_array(index) and index.data.all()
-        if keeps_all and len(axes) == 1 and indexing.is_only_array(position):
-            indexing.roles[position] = 0
-            return [axes.start, *indexing.roles]
-    indexing.follow(origin)
-    for position, axes in indexing.arrays.items():
-        if indexing.counted_axis(position) == origin:
-            indexing.roles[position] = Use.ROW_NUMBERS
-            return [axes.start, *indexing.roles]
-    return [Use.WHOLE, *indexing.roles]
+    counter = next((p for p in indexing.arrays if indexing.counted_axis(p) == origin), None)
+    indexing.follow(origin, counter)
+    return [Use.WHOLE if counter is None else indexing.arrays[counter].start, *indexing.roles]
 
 
 def writing_roles(op: BaseSubtensor, output: Variable, axis: int, known: Values) -> list[Role]:
@@ -118,16 +118,15 @@ def writing_roles(op: BaseSubtensor, output: Variable, axis: int, known: Values)
 
     for origin in indexing.axes:
         if isinstance(origin, _Slice) and origin.axis == axis:
-            indexing.keep_all(origin)
+            indexing.keep_all(origin, in_any_order=role_of_values(origin) is Use.WHOLE)
             return [axis, role_of_values(origin), *indexing.roles]
     position = next(position for position, axes in indexing.arrays.items() if axis in axes)
-    if indexing.is_mask(position):
-        # Anything that is paired with the mask's entries would depend on how many came before.
-        if indexing.is_only_array(position) and role_of_values(-1) is Use.WHOLE:
-            indexing.roles[position] = indexing.arrays[position].index(axis)
-            return [axis, Use.WHOLE, *indexing.roles]
-    elif (group_axis := indexing.counted_axis(position)) is not None:
-        indexing.follow(group_axis)
-        indexing.roles[position] = Use.ROW_NUMBERS
+    if (group_axis := indexing.counted_axis(position)) is not None:
+        indexing.follow(group_axis, position)
         return [axis, role_of_values(group_axis), *indexing.roles]
-    raise MixedRowsError(op)
+    # Whatever is paired with a mask's entries would depend on how many came before.
+    alone = indexing.is_mask(position) and not indexing.is_paired(position)
+    if not alone or role_of_values(-1) is not Use.WHOLE:
+        raise MixedRowsError(op)
+    indexing.roles[position] = indexing.arrays[position].index(axis)
+    return [axis, Use.WHOLE, *indexing.roles]

@@ -91,7 +91,7 @@ class RowSelector:
 
     def versions(self, argument: Variable) -> dict[Role, Variable]:
         axes = (axis for axis in range(argument.ndim) if (argument, axis) in self._taken)
-        return {role: self.take(argument, role) for role in (Use.WHOLE, *axes)}
+        return {Use.WHOLE: argument, **{axis: self._taken[argument, axis] for axis in axes}}
 
     def take(self, variable: Variable, role: Role) -> Variable:
         if role is Use.WHOLE:
