@@ -104,9 +104,21 @@ def _pytensor_compiledir() -> Path | None:
     return None if settings.has_option("global", "base_compiledir") else Path.home() / ".pytensor"
 
 
-def _move_pytensor_compiledir(folder: Path) -> None:
-    flag = f"base_compiledir={shlex.quote(str(folder))}"
+def bypass_c_cache() -> None:
+    """Keep PyTensor, which is yet to be imported, away from its C modules.
+
+    It loads one even for an interpreted graph, and crashes if that is damaged. The command needs
+    none, but a program that imports bayesops may.
+    """
+    _add_pytensor_flag("cxx=")
+
+
+def _add_pytensor_flag(flag: str) -> None:
     os.environ["PYTENSOR_FLAGS"] = f"{os.environ.get('PYTENSOR_FLAGS', '')},{flag}".lstrip(",")
+
+
+def _move_pytensor_compiledir(folder: Path) -> None:
+    _add_pytensor_flag(f"base_compiledir={shlex.quote(str(folder))}")
     if pytensor := sys.modules.get("pytensor"):
         # PyTensor fixes this setting on import, but does not use it until it first compiles.
         vars(type(pytensor.config))["base_compiledir"].val = folder

@@ -98,6 +98,21 @@ print(code_to_cache.ours.stats.cache_path, NUMBA_CACHE_PATH, matplotlib.get_cach
     assert str(root) in note and "BAYESOPS_CACHE_DIR" in note
 
 
+def test_pytensor_s_c_modules_can_be_bypassed(run, tmp_path):
+    script = """
+from bayesops._caches import bypass_c_cache
+bypass_c_cache()
+import pytensor, pytensor.tensor as pt
+damaged = pytensor.config.compiledir / "lazylinker_ext"
+damaged.mkdir()
+(damaged / "__init__.py").write_text("_vers")
+x = pt.dscalar()
+print(pytensor.function([x], x + 1, mode="FAST_COMPILE")(1))
+"""
+    process = run(script, HOME=tmp_path)
+    assert (process.stdout, process.stderr) == ("2.0\n", "")
+
+
 def test_only_what_cannot_be_written_moves_and_to_the_folder_given(run, tmp_path):
     (tmp_path / "settings").write_text("[global]\nbase_compiledir = /scratch/%(USER)s")
     process = run(
