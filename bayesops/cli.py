@@ -42,8 +42,12 @@ _reading = _options(
     ),
     click.option("--layer", metavar="NAME", help="The layer of an h5ad file that holds counts."),
     click.option("--allow-normalized", is_flag=True, help="Go on with TPM or CPM."),
+    click.option(
+        "--decimal", type=click.Choice([".", ","]), help="The decimal mark of the counts."
+    ),
+    click.option("--worksheet", metavar="NAME", help="The worksheet that holds the counts."),
 )
-_READING = ("tx2gene", "strand", "layer", "allow_normalized")
+_READING = ("tx2gene", "strand", "layer", "allow_normalized", "decimal", "worksheet")
 _fitting = _options(
     click.option(
         "--method",

@@ -40,6 +40,10 @@ def load_rnamix(folder: str | os.PathLike[str] | None = None) -> Dataset:
     The counts cover 14,777 genes, without the spike-ins. They come from Tian et al., Nature
     Methods 2019 (GSE118767), through github.com/LuyiTian/sc_mixology, under the MIT licence.
 
+    The published metadata exchange the names H2228 and HCC827, and are kept as published: what
+    `samples` and `truth` call H2228 is HCC827, and the reverse. The proportions are not affected,
+    but swap the two names before you compare these lines with other data.
+
     Parameters
     ----------
     folder

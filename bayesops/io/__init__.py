@@ -1,9 +1,10 @@
 """Read count tables, sample sheets and marker lists as pipelines and spreadsheets write them."""
 
+from bayesops.io._alignment import align_samples
 from bayesops.io._counts import iter_counts, read_counts
 from bayesops.io._labels import match_genes, source_key
 from bayesops.io._markers import read_markers
-from bayesops.io._samples import SampleSheet, align_samples, read_samples
+from bayesops.io._samples import SampleSheet, read_samples
 from bayesops.io._writing import read_written_csv, write_csv
 
 __all__ = [

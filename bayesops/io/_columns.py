@@ -1,11 +1,52 @@
-"""Find named columns in a sample sheet or marker list, and unify the spelling of sources."""
+"""Read a sample sheet, marker list or transcript table, and find its columns by name."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
+import pandas as pd
+
 from bayesops._errors import InputError
-from bayesops.io._labels import column_key, counted, listed, source_key
-from bayesops.io._table import Cells
+from bayesops.io import _files, _limits
+from bayesops.io._labels import column_key, source_key
+from bayesops.io._notes import Note, counted, left_out, listed
+from bayesops.io._table import Cells, FrameTable, Table, TextTable, skipped_notes
+from bayesops.io._workbook import Worksheet, open_worksheet
+
+Aliases = Sequence[Sequence[str]]  # for each wanted column, its names as `column_key` spells them
+
+
+def read_small_table(
+    source: object, topic: str, wanted: Aliases, worksheet: str | None = None
+) -> tuple[Table, list[Cells]]:
+    """A file or DataFrame that is small enough to hold as text, and its rows."""
+
+    def narrow(sheets: list[Worksheet]) -> list[Worksheet]:
+        scores = [max(_n_named(cells, wanted) for _, cells in sheet.peek()) for sheet in sheets]
+        best = [sheet for sheet, score in zip(sheets, scores, strict=True) if score == max(scores)]
+        return [sheet for sheet in best if topic in column_key(sheet.title)] or best
+
+    table: Table
+    if isinstance(source, pd.DataFrame):
+        labelled = any(source.index.names) or not pd.api.types.is_integer_dtype(source.index)
+        repeated = set(source.index.names) & set(source.columns)
+        table = FrameTable(source, f"the {topic} table", index=labelled and not repeated)
+    elif (kind := _files.kind_of(path := _files.as_path(source, f"the {topic} table"))) == "xlsx":
+        option = "--samples-worksheet, or in Python pass it as a DataFrame" * (topic == "sample")
+        table = open_worksheet(path, worksheet, narrow, option, small=True)
+    elif kind == "text":
+        table = TextTable(path, _limits.MAX_SMALL_TABLE_BYTES)
+    else:
+        raise InputError(f"{path} holds a matrix, not a {topic} table. Check the arguments.")
+    if worksheet is not None and not isinstance(table, Worksheet):
+        raise InputError(f"{table.name} is not a workbook. Leave out the worksheet's name.")
+    if not (rows := table.split(table.rows())):
+        raise InputError(f"{table.name} is empty. Export or download it again.")
+    return table, rows
+
+
+def _n_named(cells: list[str], wanted: Aliases) -> int:
+    keys = {column_key(cell) for cell in cells}
+    return sum(not keys.isdisjoint(aliases) for aliases in wanted)
 
 
 def find_column(name: str, header: Sequence[str], aliases: Sequence[str]) -> int | None:
@@ -19,23 +60,18 @@ def find_column(name: str, header: Sequence[str], aliases: Sequence[str]) -> int
     return keys.index(alias)
 
 
-def split_header(
-    name: str, rows: list[Cells], wanted: Sequence[Sequence[str]], notes: list[str]
-) -> tuple[list[str], list[Cells]]:
+def split_header(table: Table, rows: list[Cells], wanted: Aliases) -> tuple[list[str], list[Cells]]:
     """The row that names most of the wanted columns, and the rows below it at its width."""
 
     def score(at: int) -> tuple[int, int]:
-        keys = {column_key(cell) for cell in rows[at][1]}
-        found = sum(not keys.isdisjoint(aliases) for aliases in wanted)
+        found = _n_named(rows[at][1], wanted)
         return found, len(rows[at][1]) if found else 0
 
+    name = table.name
     at = max(range(min(len(rows), 30)), key=score)
     header = rows[at][1]
     body = [row for row in rows[at + 1 :] if not row[1][0].startswith("# ") and row[1] != header]
-    if titles := [" ".join(cells).strip() for _, cells in rows[:at]]:
-        notes.append(
-            f"Skipped {counted(len(titles), 'line')} above the header: {listed(titles, 3)}."
-        )
+    table.notes += skipped_notes(rows[:at])
     if not body:
         raise InputError(f"{name} has no rows below its header {listed(header)}. Add them.")
     if _has_r_row_names(header, body, wanted[0]):
@@ -61,7 +97,7 @@ def _has_r_row_names(header: list[str], body: list[Cells], id_aliases: Sequence[
     )
 
 
-def unify_sources(names: Iterable[str], notes: list[str]) -> dict[str, str]:
+def unify_sources(names: Iterable[str], notes: list[Note]) -> dict[str, str]:
     """Map each spelling of a source to its commonest one; the first wins a tie."""
     spellings: dict[str, Counter[str]] = defaultdict(Counter)
     for name in names:
@@ -71,11 +107,11 @@ def unify_sources(names: Iterable[str], notes: list[str]) -> dict[str, str]:
         usual = counter.most_common(1)[0][0]
         chosen |= dict.fromkeys(counter, usual)
         if others := [name for name in counter if name != usual]:
-            notes.append(f"Took {listed(others)} to be the source {usual!r}.")
+            notes.append(Note(f"Took {listed(others)} to be the source {usual!r}."))
     return chosen
 
 
-def ignored_notes(header: Sequence[str], used: Iterable[int | None]) -> list[str]:
+def ignored_notes(header: Sequence[str], used: Iterable[int | None]) -> list[Note]:
     kept = set(used)
     ignored = [cell for at, cell in enumerate(header) if cell and at not in kept]
-    return [f"Ignored {counted(len(ignored), 'column')}: {listed(ignored, 8)}."] if ignored else []
+    return left_out(ignored, "column", "of other data")

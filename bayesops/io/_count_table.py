@@ -1,41 +1,60 @@
 """Parse a table of counts from delimited text or a workbook."""
 
+import re
 import warnings
 from collections.abc import Iterator
 from functools import lru_cache, partial
-from itertools import batched, islice
-from pathlib import Path
+from itertools import batched
 
 import numpy as np
 
 from bayesops._errors import InputError
 from bayesops.io import _limits
-from bayesops.io._labels import clean, listed
+from bayesops.io._labels import clean, column_key, is_summary_row
 from bayesops.io._layout import STRANDS, Layout, find_layout
-from bayesops.io._matrix import TRANSPOSED_NOTE, Matrix, Options, Store, looks_transposed
-from bayesops.io._numbers import find_decimal_mark, parse_number
+from bayesops.io._matrix import Matrix, Options, Store, orient
+from bayesops.io._notes import Note, listed
+from bayesops.io._numbers import find_decimal_mark, is_number, parse_number
 from bayesops.io._table import Row, Table, split
-from bayesops.io._values import is_summary_row, normalized_notes
+from bayesops.io._values import normalized_notes
+from bayesops.io._workbook import Worksheet
+
+_NORMALIZED_TITLE = re.compile(r"(?<!un)(?<!non)(?<!not)normali|tpm|cpm|[fr]pkm|log2|vst|scaled")
 
 
-def read_count_table(path: Path, sample: str, options: Options) -> Matrix:
+def read_count_table(table: Table, sample: str, options: Options) -> Matrix:
     """Read one table. `sample` names its one sample if the header does not."""
-    name = str(path)
-    table = Table(path, "count")
-    start = table.peek()
-    complete = next(islice(table.rows(), len(start), None), None) is None
-    layout = find_layout(name, start, complete=complete)
-    notes = layout.notes
-    if layout.normalized:
-        reason = f"its header says {layout.normalized!r}"
-        notes += normalized_notes(name, reason, options.allow_normalized)
+    layout = find_layout(table)
+    return finish(parse_table(table, layout, options), table, layout, sample, options)
 
-    store = Store(name, len(layout.columns), options, table.lines)
-    parser = _Parser(table, layout)
+
+def count_worksheets(sheets: list[Worksheet]) -> list[Worksheet]:
+    """The worksheets that are most likely to hold the raw counts."""
+    titles = {sheet: column_key(sheet.title) for sheet in sheets}
+    starts = {sheet: [cells for _, cells in sheet.peek()] for sheet in sheets}
+    numbers = {s: [c for row in starts[s][1:] for c in row if is_number(c)] for s in sheets}
+    headers = {
+        s: max(starts[s], key=lambda row: sum(not is_number(c) for c in row)) for s in sheets
+    }
+    # Beside the counts there may be a page of remarks, or the sample sheet.
+    left = [s for s in sheets if numbers[s] and "source" not in map(column_key, headers[s][:3])]
+    most = max((len(numbers[sheet]) for sheet in left), default=0)
+    left = [s for s in left if 3 * len(numbers[s]) >= most or titles[s] in ("counts", "rawcounts")]
+    left = [sheet for sheet in left if not _NORMALIZED_TITLE.search(titles[sheet])] or left
+    if len({tuple(headers[sheet]) for sheet in left}) == 1:
+        left = [sheet for sheet in left if all(map(str.isdecimal, numbers[sheet]))] or left
+    for title in ("^raw($|.*count)|count.*raw$", "^counts$", "count"):
+        left = [sheet for sheet in left if re.search(title, titles[sheet])] or left
+    return left
+
+
+def parse_table(table: Table, layout: Layout, options: Options) -> Matrix:
+    store = Store(table.name, len(layout.columns), options, table.n_lines)
+    parser = _Parser(table, layout, options.decimal)
     labels: list[str] = []
     lines: list[int] = []
     at = layout.id_column
-    for rows in batched(_data_rows(table, layout), _limits.BLOCK_CELLS // (layout.width + 20) + 1):
+    for rows in batched(parser.rows(), _limits.BLOCK_CELLS // (layout.width + 20) + 1):
         labels += [clean(row.split("\t", at + 1)[at]) for _, row in rows]
         lines += [number for number, _ in rows]
         store.append(parser.parse(rows))
@@ -44,24 +63,34 @@ def read_count_table(path: Path, sample: str, options: Options) -> Matrix:
     total_row = is_summary_row(labels[-1])
     if layout.stated_rows not in (None, len(labels), len(labels) - total_row):
         raise InputError(
-            f"{name} states {layout.stated_rows:,} genes on its second line and holds "
+            f"{table.name} states {layout.stated_rows:,} genes on its second line and holds "
             f"{len(labels):,}. If it is truncated, copy it again; otherwise correct that line."
         )
-
-    notes[:0] = table.notes
-    matrix = Matrix(name, labels, layout.samples or [sample], store.columns, store.close, notes)
+    matrix = store.matrix(labels, layout.samples)
     matrix.line_of = lambda gene, _: lines[gene]
+    return matrix
+
+
+def finish(matrix: Matrix, table: Table, layout: Layout, sample: str, options: Options) -> Matrix:
+    """Apply what the table's header says of its values."""
+    matrix.notes = table.notes + layout.notes
+    if layout.normalized:
+        reason = f"its header says {layout.normalized!r}"
+        matrix.notes += normalized_notes(table.name, reason, options.allow_normalized)
     matrix.known_counts = layout.known_counts or bool(layout.normalized)
+    matrix.parsed_elsewhere = not table.separator and options.decimal != "."
     if layout.by_strand:
-        _choose_strand(matrix, store.columns(slice(0, 3)), options.strand)
+        _choose_strand(matrix, options.strand)
     elif options.strand != "unstranded":
-        notes.append(
-            f"The strand {options.strand!r} was ignored: only STAR's files offer a choice."
-        )
-    if looks_transposed(labels, layout.samples, options):
-        matrix.genes, matrix.samples, matrix.take = layout.samples, labels, store.rows_transposed
-        matrix.line_of = lambda _, sample: lines[sample]
-        notes.append(TRANSPOSED_NOTE)
+        text = f"The strand {options.strand!r} was ignored: only STAR's files offer a choice."
+        matrix.notes.append(Note(text, "doubt"))
+    if layout.samples:
+        orient(matrix, options)
+    elif len(layout.columns) == 1 or layout.by_strand:
+        matrix.samples = [sample]
+    else:
+        matrix.samples = [f"{sample}_{at + 1}" for at in range(len(layout.columns))]
+        matrix.notes.append(Note(f"With no header, the samples are {listed(matrix.samples)}."))
     return matrix
 
 
@@ -71,41 +100,41 @@ def _whole_id(label: str, decimal: str) -> str:
     return str(int(value)) if value is not None and value.is_integer() else label
 
 
-def _data_rows(table: Table, layout: Layout) -> Iterator[Row]:
-    """The rows below the header, each with at least the header's width."""
-    tabs = layout.width - 1
-    last_used = max(layout.id_column, *layout.columns, *layout.numeric)
-    for number, row in table.rows():
-        if number < layout.first_line:
-            continue
-        found = row.count("\t")
-        if found == tabs and row[0] != "#":
-            yield number, row
-            continue
-        cells = split(row)
-        if not cells or (row[0] == "#" and len(cells) == 1):
-            continue
-        if found < last_used or len(cells) > layout.width:
-            raise InputError(
-                f"{table.path}, line {number}: found {found + 1} cells ({listed(cells, 3)}) where "
-                f"the table has {layout.width} columns. Mend or delete that line; if it is the "
-                "last one, the file may be truncated."
-            )
-        yield number, row + "\t" * (tabs - found)
-
-
 class _Parser:
     """Turns rows into numbers, by NumPy's parser where it can and cell by cell where not."""
 
-    def __init__(self, table: Table, layout: Layout) -> None:
-        self._table, self._layout = table, layout
+    def __init__(self, table: Table, layout: Layout, decimal: str | None) -> None:
+        self._table, self._layout, self._given = table, layout, decimal
         self.decimal = ""  # not looked for while every value is a plain integer
+
+    def rows(self) -> Iterator[Row]:
+        """The rows below the header, each with at least the header's width."""
+        layout = self._layout
+        tabs = layout.width - 1
+        last_used = max(layout.id_column, *layout.columns, *layout.numeric)
+        for number, row in self._table.rows(self._given or "."):
+            if number < layout.first_line or row.isspace():
+                continue
+            found = row.count("\t")
+            if found == tabs and row[0] != "#":
+                yield number, row
+                continue
+            cells = split(row)
+            if not cells or (row[0] == "#" and len(cells) == 1):
+                continue
+            if found < last_used or len(cells) > layout.width:
+                raise InputError(
+                    f"{self._table.name}, line {number}: found {found + 1} cells "
+                    f"({listed(cells, 3)}) where the table has {layout.width} columns. Mend or "
+                    "delete that line; if it is the last one, the file may be truncated."
+                )
+            yield number, row + "\t" * (tabs - found)
 
     def parse(self, rows: tuple[Row, ...]) -> np.ndarray:
         if not self.decimal:
             if (whole := self._parse_plain(rows, np.int32)) is not None:
                 return whole
-            self.decimal = self._find_decimal_mark()
+            self.decimal = self._given or self._find_decimal_mark()
         values = self._parse_plain(rows, np.float64) if self.decimal == "." else None
         return self._parse_cells(rows) if values is None else values
 
@@ -126,16 +155,15 @@ class _Parser:
                 return None
 
     def _find_decimal_mark(self) -> str:
-        columns = sorted({*self._layout.numeric, *self._layout.columns})
+        samples = self._layout.columns
+        columns = dict.fromkeys(self._layout.numeric) | dict(zip(samples, samples, strict=True))
 
-        def numbered_cells() -> Iterator[tuple[int, str]]:
-            for number, row in _data_rows(self._table, self._layout):
+        def numbered_cells() -> Iterator[tuple[int, int | None, str]]:
+            for number, row in self.rows():
                 cells = row.split("\t")
-                yield from ((number, cells[column].strip()) for column in columns)
+                yield from ((number, sample, cells[at].strip()) for at, sample in columns.items())
 
-        mark, notes = find_decimal_mark(
-            str(self._table.path), numbered_cells(), points_are_usual=self._table.separator == ","
-        )
+        mark, notes = find_decimal_mark(self._table.name, numbered_cells(), self._table.separator)
         self._layout.notes += notes
         return mark
 
@@ -150,7 +178,7 @@ class _Parser:
                 bad = parsed.index(None)
                 sample = f", sample {layout.samples[bad]!r}" if layout.samples else ""
                 raise InputError(
-                    f"{self._table.path}, line {number}, gene {listed([cells[layout.id_column]])}"
+                    f"{self._table.name}, line {number}, gene {listed([cells[layout.id_column]])}"
                     f"{sample}: {listed([cells[layout.columns[bad]]])} is not a number with "
                     f"{self.decimal!r} as its decimal mark. Correct the cell, or delete the row."
                 )
@@ -158,9 +186,9 @@ class _Parser:
         return values
 
 
-def _choose_strand(matrix: Matrix, strands: np.ndarray, strand: str) -> None:
+def _choose_strand(matrix: Matrix, strand: str) -> None:
     """Keep one of STAR's three columns, and say so if the library suits another."""
-    chosen = STRANDS.index(strand)
+    chosen, strands = STRANDS.index(strand), matrix.take(slice(0, 3))
     matrix.take = lambda _: strands[:, [chosen]]
     genes = [not is_summary_row(gene) for gene in matrix.genes]
     _, forward, reverse = np.nansum(strands[genes], axis=0)
@@ -170,7 +198,6 @@ def _choose_strand(matrix: Matrix, strands: np.ndarray, strand: str) -> None:
     suited = "forward" if share > 0.8 else "reverse" if share < 0.2 else "unstranded"
     if suited != strand:
         look = suited if suited == "unstranded" else f"{suited}-stranded"
-        matrix.notes.append(
-            f"Used the {strand} counts, but the library looks {look}. "
-            f"Consider --strand {suited} (strand={suited!r})."
-        )
+        advice = f"Consider --strand {suited} (strand={suited!r})."
+        text = f"Used the {strand} counts, but the library looks {look}. {advice}"
+        matrix.notes.append(Note(text, "doubt"))

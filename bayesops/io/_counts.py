@@ -1,11 +1,11 @@
 """Read counts from any supported source into one genes x samples table."""
 
-import logging
 import os
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -13,25 +13,31 @@ import numpy as np
 import pandas as pd
 
 from bayesops._errors import InputError
-from bayesops.io import _arrays, _files
-from bayesops.io._count_table import read_count_table
-from bayesops.io._genes import GenePlan, plan_genes, read_tx2gene
-from bayesops.io._labels import bam_stem, counted, is_bam, listed, match_genes
+from bayesops.io import _files, _limits
+from bayesops.io._anndata import read_anndata, read_h5ad
+from bayesops.io._count_table import count_worksheets, read_count_table
+from bayesops.io._frames import read_frame
+from bayesops.io._genes import GenePlan, gene_rows, plan_genes, read_tx2gene
+from bayesops.io._labels import bam_stem, is_bam, match_ids
 from bayesops.io._layout import STRANDS
+from bayesops.io._libraries import screen
 from bayesops.io._matrix import Matrix, Options, Store, compact
+from bayesops.io._mtx import read_mtx
+from bayesops.io._notes import Note, counted, left_out, listed, of_kind, report
 from bayesops.io._paths import find_count_files, names_from_paths
-from bayesops.io._values import check_values, scale_was_accepted
-
-_log = logging.getLogger("bayesops.io")
+from bayesops.io._table import TextTable
+from bayesops.io._workbook import open_worksheet
 
 
 def read_counts(
-    source: Any,
+    source: object,
     *,
-    tx2gene: Any = None,
+    tx2gene: object = None,
     strand: str = "unstranded",
     layer: str | None = None,
     allow_normalized: bool = False,
+    decimal: str | None = None,
+    worksheet: str | None = None,
 ) -> pd.DataFrame:
     """Read RNA-seq counts as pipelines and spreadsheets write them.
 
@@ -50,6 +56,11 @@ def read_counts(
         "counts" if there is one, and otherwise X.
     allow_normalized
         Accept TPM or CPM, which are otherwise refused. Log values are always refused.
+    decimal
+        The decimal mark, "." or ",". The other then separates thousands. By default the numbers
+        decide, and a table in which `1.452` could be read both ways is refused.
+    worksheet
+        The name of the worksheet to read, where a workbook has several tables of counts.
 
     Returns
     -------
@@ -63,10 +74,10 @@ def read_counts(
     InputError
         If the source cannot be used. The message names the place and the fix.
     """
-    options = Options(strand, layer, allow_normalized, streaming=False)
+    options = Options(strand, layer, allow_normalized, decimal, worksheet, streaming=False)
     matrix, plan, attrs = _open(source, tx2gene, options)
     with closing(matrix):
-        if _is_own_result(source, plan.genes, matrix.samples):
+        if isinstance(source, pd.DataFrame) and _is_own_result(source, plan.genes, matrix.samples):
             same = source if source.attrs == attrs else source.copy(deep=False)
             same.attrs = attrs
             return same
@@ -75,13 +86,15 @@ def read_counts(
 
 
 def iter_counts(
-    source: Any,
+    source: object,
     chunk_samples: int,
     *,
-    tx2gene: Any = None,
+    tx2gene: object = None,
     strand: str = "unstranded",
     layer: str | None = None,
     allow_normalized: bool = False,
+    decimal: str | None = None,
+    worksheet: str | None = None,
     expected_genes: Iterable[str] = (),
 ) -> Iterator[pd.DataFrame]:
     """Yield the table of `read_counts` in chunks of at most `chunk_samples` samples.
@@ -92,9 +105,8 @@ def iter_counts(
     """
     if chunk_samples < 1:
         raise InputError(f"A chunk needs at least one sample, not {chunk_samples}.")
-    options = Options(
-        strand, layer, allow_normalized, streaming=True, expected_genes=frozenset(expected_genes)
-    )
+    expected = frozenset(expected_genes)
+    options = Options(strand, layer, allow_normalized, decimal, worksheet, True, expected)
     matrix, plan, attrs = _open(source, tx2gene, options)
     attrs["n_samples"] = len(matrix.samples)
     genes = pd.Index(plan.genes)
@@ -103,14 +115,8 @@ def iter_counts(
             yield _frame(plan.apply(matrix.take(span)), genes, matrix.samples[span], attrs)
 
 
-def report(notes: Iterable[str]) -> None:
-    """Show notes to a Python user."""
-    for note in notes:
-        _log.warning("%s", note)
-
-
-def _is_own_result(source: Any, genes: list[str], samples: list[str]) -> bool:
-    if not isinstance(source, pd.DataFrame) or "notes" not in source.attrs:
+def _is_own_result(source: pd.DataFrame, genes: list[str], samples: list[str]) -> bool:
+    if "notes" not in source.attrs:
         return False
     one_block = set(source.dtypes) in ({np.dtype(np.int32)}, {np.dtype(np.float64)})
     return one_block and source.index.tolist() == genes and source.columns.tolist() == samples
@@ -129,23 +135,31 @@ def _frame(values: np.ndarray, genes: pd.Index, samples: list[str], attrs: dict)
     return frame
 
 
-def _open(source: Any, tx2gene: Any, options: Options) -> tuple[Matrix, GenePlan, dict[str, Any]]:
+def _open(
+    source: object, tx2gene: object, options: Options
+) -> tuple[Matrix, GenePlan, dict[str, Any]]:
     """The checked matrix, the plan for its rows, and the attrs of the result."""
     if options.strand not in STRANDS:
         raise InputError(f"--strand (strand=) is one of {listed(STRANDS)}, not {options.strand!r}.")
+    if options.decimal not in (None, ".", ","):
+        raise InputError(f"--decimal (decimal=) is '.' or ',', not {options.decimal!r}.")
     transcripts = None if tx2gene is None else read_tx2gene(tx2gene)
     attrs: dict[str, Any] = {"notes": [], "files": []}
-    notes: list[str] = []
+    notes: list[Note] = []
+    named = None
     if isinstance(source, pd.DataFrame):
         # pandas hands attrs on to whatever is computed from a frame, its logarithm included,
         # so a frame that was read before is checked again.
         attrs |= source.attrs
-        _refuse_layer("a DataFrame", options)
-        matrix = _arrays.read_frame(source, options)
+        if "notes" in source.attrs:
+            named = {note.labels[0] for note in of_kind(attrs["notes"], "named_total")}
+        _refuse_unused("a DataFrame", "frame", options)
+        matrix = read_frame(source, options)
     elif hasattr(source, "obs_names") and hasattr(source, "layers"):
-        matrix = _arrays.read_anndata(source, options)
+        _refuse_unused("an AnnData", "hdf5", options)
+        matrix = read_anndata(source, options)
     else:
-        paths, notes = _list_files(source)
+        paths, notes = _list_files(source, transcripts is not None)
         attrs["files"] = [str(path) for path in paths]
         if len(paths) == 1:
             matrix = _read_file(paths[0], names_from_paths(paths)[0], options)
@@ -153,29 +167,32 @@ def _open(source: Any, tx2gene: Any, options: Options) -> tuple[Matrix, GenePlan
             matrix, transcripts = _join_files(paths, transcripts, options), None
 
     notes += matrix.notes + _tidy_samples(matrix)
-    plan = plan_genes(matrix.name, matrix.genes, transcripts)
-    notes += plan.notes
     if options.allow_normalized:
         attrs["allow_normalized"] = True  # in case the sheet shows the table to be transposed
-    allowed = options.allow_normalized or scale_was_accepted(attrs["notes"])
-    notes += check_values(matrix, plan.rows, allowed)
+    allowed = bool(attrs.get("allow_normalized") or of_kind(attrs["notes"], "scale_accepted"))
+    rows, label_notes = gene_rows(matrix)
+    rows, value_notes = screen(matrix, rows, allow_normalized=allowed, named=named)
+    plan = plan_genes(matrix, rows, transcripts)
+    notes += label_notes + plan.notes + value_notes
     notes = [note for note in dict.fromkeys(notes) if note not in attrs["notes"]]
     report(notes)
     attrs["notes"] = [*attrs["notes"], *notes]
     return matrix, plan, attrs
 
 
-def _list_files(source: Any) -> tuple[list[Path], list[str]]:
+def _list_files(source: object, transcripts: bool) -> tuple[list[Path], list[Note]]:
     single = isinstance(source, str | bytes | os.PathLike | Mapping | np.ndarray)
     if single or hasattr(source, "read") or not isinstance(source, Iterable):
         source = [source]
     paths: list[Path] = []
-    notes: list[str] = []
+    notes: list[Note] = []
     for entry in source:
         if isinstance(entry, pd.DataFrame):
             raise InputError("A list of counts holds paths. Join DataFrames with pandas.concat.")
         path = _files.as_path(entry, "the counts")
-        found, skipped = find_count_files(path) if os.path.isdir(path) else ([path], [])
+        found, skipped = (
+            find_count_files(path, transcripts) if os.path.isdir(path) else ([path], [])
+        )
         paths += found
         notes += skipped
     if not paths:
@@ -185,22 +202,28 @@ def _list_files(source: Any) -> tuple[list[Path], list[str]]:
     return paths, notes
 
 
-def _refuse_layer(name: str, options: Options) -> None:
-    if options.layer is not None:
+def _refuse_unused(name: str, kind: str, options: Options) -> None:
+    if options.layer is not None and kind != "hdf5":
         raise InputError(f"--layer (layer=) is for h5ad and AnnData, not {name}. Leave it out.")
+    if options.worksheet is not None and kind != "xlsx":
+        raise InputError(f"--worksheet (worksheet=) is for workbooks, not {name}. Leave it out.")
 
 
 def _read_file(path: Path, sample: str, options: Options) -> Matrix:
     kind = _files.kind_of(path)
+    _refuse_unused(str(path), kind, options)
     if kind == "hdf5":
-        return _arrays.read_h5ad(path, options)
-    _refuse_layer(str(path), options)
+        return read_h5ad(path, options)
     if kind == "mtx":
-        return _arrays.read_mtx(path, options)
-    return read_count_table(path, sample, options)
+        return read_mtx(path)
+    if kind == "text":
+        return read_count_table(TextTable(path, _limits.MAX_TEXT_BYTES), sample, options)
+    option = "--worksheet (worksheet=)"
+    sheet = open_worksheet(path, options.worksheet, count_worksheets, option, small=False)
+    return read_count_table(sheet, sample, options)
 
 
-def _tidy_samples(matrix: Matrix) -> list[str]:
+def _tidy_samples(matrix: Matrix) -> list[Note]:
     """Shorten BAM paths to names, and insist on one distinct name for each sample."""
     samples = matrix.samples
     if not samples:
@@ -222,7 +245,7 @@ def _tidy_samples(matrix: Matrix) -> list[str]:
         return []
     matrix.samples = short
     old, new = next(pair for pair in zip(samples, short, strict=True) if pair[0] != pair[1])
-    return [f"Named the samples after their alignments, such as {new!r} for {old!r}."]
+    return [Note(f"Named the samples after their alignments, such as {new!r} for {old!r}.")]
 
 
 def _join_files(paths: list[Path], transcripts: dict[str, str] | None, options: Options) -> Matrix:
@@ -230,18 +253,22 @@ def _join_files(paths: list[Path], transcripts: dict[str, str] | None, options: 
     name = f"{paths[0]} and {counted(len(paths) - 1, 'other file')}"
     file_names = names_from_paths(paths)
     samples: list[str] = []
-    notes: dict[str, list[str]] = defaultdict(list)
-    labels: list[str] | None = None
+    notes: dict[Note, list[str]] = defaultdict(list)
+    labels: tuple[list[str], Sequence[int]] | None = None
     store: Store | None = None
     lost: set[str] = set()
+    planned = np.empty(0, int)
     for path, file_name in zip(paths, file_names, strict=True):
         with closing(_read_file(path, file_name, replace(options, streaming=True))) as part:
-            if part.genes != labels:  # as a rule, every file lists the same genes
-                labels, plan = part.genes, plan_genes(part.name, part.genes, transcripts)
+            if is_new := (part.genes, part.not_genes) != labels:  # seldom, as a rule
+                labels, (named, label_notes) = (part.genes, part.not_genes), gene_rows(part)
+            rows, value_notes = screen(part, named, allow_normalized=options.allow_normalized)
+            if is_new or not np.array_equal(rows, planned):
+                planned, plan = rows, plan_genes(part, rows, transcripts)
                 if store is None:
                     genes, shared = plan.genes, np.ones(len(plan.genes), bool)
                     store = Store(name, len(genes), options, len(paths))
-                positions, matching = match_genes(genes, plan.genes)
+                positions, matching = match_ids(genes, plan.genes)
                 shared &= positions >= 0
                 lost |= set(plan.genes) - {plan.genes[at] for at in positions if at >= 0}
                 if 2 * shared.sum() < min(len(genes), len(plan.genes)):
@@ -251,8 +278,7 @@ def _join_files(paths: list[Path], transcripts: dict[str, str] | None, options: 
                         f"{listed(genes, 2)}. Use files counted against one annotation."
                     )
             assert store is not None
-            value_notes = check_values(part, plan.rows, options.allow_normalized)
-            for note in part.notes + plan.notes + matching + value_notes:
+            for note in part.notes + label_notes + plan.notes + matching + value_notes:
                 notes[note].append(file_name)
             for span in part.spans():
                 store.append(plan.apply(part.take(span))[positions].T)
@@ -261,22 +287,16 @@ def _join_files(paths: list[Path], transcripts: dict[str, str] | None, options: 
     if len(samples) == len(paths) and len(set(samples)) < len(samples):
         samples = file_names  # every file has the same header
     summary = [
-        note if len(files) == len(paths) else f"{note} (In {listed(files, 3)}.)"
+        note if len(files) == len(paths) else note.within(after=f" (In {listed(files, 3)}.)")
         for note, files in notes.items()
     ]
-    overlap = f"Joined {len(paths):,} files on the {counted(shared.sum(), 'gene')} that all have."
-    if left_out := [gene for gene, kept in zip(genes, shared, strict=True) if not kept] + sorted(
-        lost
-    ):
-        overlap += f" Left out {len(left_out):,} that some lack: {listed(left_out)}."
+    summary.append(Note(f"Joined {len(paths):,} files on {counted(shared.sum(), 'shared gene')}."))
+    summary += left_out([*compress(genes, ~shared), *sorted(lost)], "gene", "that some files lack")
     assert store is not None
-    joined, rows = store, slice(None) if shared.all() else shared
-    return Matrix(
-        name,
-        [gene for gene, kept in zip(genes, shared, strict=True) if kept],
-        samples,
-        lambda span: joined.rows_transposed(span)[rows],
-        joined.close,
-        [*summary, overlap],
-        known_counts=True,
-    )
+    matrix = store.matrix(samples, list(compress(genes, shared)))
+    matrix.transpose()
+    if not shared.all():
+        take = matrix.take
+        matrix.take = lambda span: take(span)[shared]
+    matrix.notes, matrix.known_counts = summary, True
+    return matrix

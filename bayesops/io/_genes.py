@@ -8,10 +8,10 @@ import numpy as np
 import pandas as pd
 
 from bayesops._errors import InputError
-from bayesops.io._labels import column_key, counted, date_notes, listed, match_genes
-from bayesops.io._matrix import compact
-from bayesops.io._table import read_small_table
-from bayesops.io._values import is_summary_row
+from bayesops.io._columns import read_small_table
+from bayesops.io._labels import column_key, date_notes, is_summary_row, match_ids
+from bayesops.io._matrix import Matrix, compact
+from bayesops.io._notes import Note, counted, left_out, listed
 
 _TRANSCRIPT_HEADERS = ("transcript", "tx", "target", "ensembltranscript", "isoform")
 _GENE_HEADERS = ("geneid", "ensemblgene", "genestable", "ensgene", "gene", "symbol")
@@ -24,7 +24,7 @@ class GenePlan:
     genes: list[str]
     rows: np.ndarray
     targets: np.ndarray
-    notes: list[str]
+    notes: list[Note]
 
     def apply(self, values: np.ndarray) -> np.ndarray:
         if len(self.genes) == len(values):
@@ -38,35 +38,46 @@ class GenePlan:
         return out
 
 
-def plan_genes(name: str, labels: list[str], tx2gene: Mapping[str, str] | None) -> GenePlan:
-    rows = [at for at, label in enumerate(labels) if not is_summary_row(label)]
-    if not rows:
-        raise InputError(f"{name} has no genes. Give it one row for each, starting with its id.")
-    notes = []
-    if len(rows) < len(labels):
-        dropped = [label or "(no id)" for label in labels if is_summary_row(label)]
-        notes.append(f"Left out {counted(len(dropped), 'row')} naming no gene: {listed(dropped)}.")
-    genes = [labels[at] for at in rows]
-    notes += date_notes(genes)
+def gene_rows(matrix: Matrix) -> tuple[np.ndarray, list[Note]]:
+    """The rows whose labels name genes."""
+    labels = matrix.genes
+    summaries = [at for at, label in enumerate(labels) if is_summary_row(label)]
+    rows = np.delete(np.arange(len(labels)), [*summaries, *matrix.not_genes])
+    if not len(rows):
+        raise InputError(f"{matrix.name} has no genes. Give each a row that starts with its id.")
+    return rows, [
+        *left_out([labels[at] or "(no id)" for at in summaries], "row", "naming no gene"),
+        *left_out([labels[at] for at in matrix.not_genes], "feature", "other than Gene Expression"),
+    ]
+
+
+def plan_genes(matrix: Matrix, rows: np.ndarray, tx2gene: Mapping[str, str] | None) -> GenePlan:
+    genes = [matrix.genes[at] for at in rows.tolist()]
+    notes = date_notes(genes)
     if tx2gene is not None:
-        rows, genes = _map_transcripts(name, rows, genes, tx2gene, notes)
+        found, genes = _map_transcripts(matrix.name, genes, tx2gene, notes)
+        rows = rows[found]
     elif genes[0].startswith(("ENST0", "ENSMUST0")):
-        notes.append("The rows are transcripts. To sum them by gene, pass --tx2gene (tx2gene=).")
+        text = "The rows are transcripts. To sum them by gene, pass --tx2gene (tx2gene=)."
+        notes.append(Note(text, "doubt"))
 
     targets, distinct = pd.factorize(np.array(genes, dtype=object))
     if tx2gene is None and len(distinct) < len(genes):
         repeated = [gene for gene, times in Counter(genes).items() if times > 1]
-        notes.append(
-            f"Summed the rows of {counted(len(repeated), 'duplicate gene id')}: {listed(repeated)}."
-        )
-    return GenePlan(list(distinct), np.array(rows), targets, notes)
+        text = f"Summed the rows of {counted(len(repeated), 'duplicate gene id')}"
+        notes.append(Note(f"{text}: {listed(repeated)}.", "duplicate_genes", repeated[:100]))
+    return GenePlan(list(distinct), rows, targets, notes)
 
 
 def _map_transcripts(
-    name: str, rows: list[int], ids: list[str], tx2gene: Mapping[str, str], notes: list[str]
-) -> tuple[list[int], list[str]]:
-    positions, matching = match_genes(ids, tx2gene)
+    name: str, ids: list[str], tx2gene: Mapping[str, str], notes: list[Note]
+) -> tuple[np.ndarray, list[str]]:
+    """Which of the ids have a gene, and those genes."""
+    positions, matching = match_ids(ids, list(tx2gene))
     if positions.max() < 0:
+        if np.mean(match_ids(ids, list(tx2gene.values()))[0] >= 0) > 0.5:
+            notes.append(Note("The rows are genes already, so --tx2gene (tx2gene=) was not used."))
+            return np.arange(len(ids)), ids
         raise InputError(
             f"{name}: none of its ids ({listed(ids, 2)}) is a transcript of --tx2gene (tx2gene=), "
             f"which has {listed(tx2gene, 2)}. Use the table of the annotation that was "
@@ -75,24 +86,20 @@ def _map_transcripts(
     targets = list(tx2gene.values())
     found = np.flatnonzero(positions >= 0)
     genes = [targets[positions[at]] for at in found]
-    notes += matching
-    notes.append(
-        f"Summed {counted(len(genes), 'transcript')} into {counted(len(set(genes)), 'gene')}."
-    )
+    summed = f"Summed {counted(len(genes), 'transcript')} into {counted(len(set(genes)), 'gene')}."
+    notes += [*matching, Note(summed)]
     if lost := [ids[at] for at in np.flatnonzero(positions < 0)]:
-        notes.append(
-            f"Left out {len(lost):,} of {len(ids):,} transcripts for want of a gene: "
-            f"{listed(lost, 3)}."
-        )
-    return [rows[at] for at in found], genes
+        text = f"Left out {len(lost):,} of {len(ids):,} transcripts for want of a gene"
+        notes.append(Note(f"{text}: {listed(lost, 3)}.", "left_out"))
+    return found, genes
 
 
 def read_tx2gene(source: object) -> dict[str, str]:
     """Each transcript's gene, from a file, a DataFrame, a Series or a mapping."""
     if isinstance(source, Mapping | pd.Series):
         source = pd.DataFrame(list(source.items()), columns=["transcript", "gene"])
-    name, rows, _ = read_small_table(source, "transcript")
-    columns = (0, 1)
+    file, rows = read_small_table(source, "transcript", [_TRANSCRIPT_HEADERS, _GENE_HEADERS])
+    name, columns = file.name, (0, 1)
     for at, (_, cells) in enumerate(rows[:20]):
         # An id such as `tx1` has digits; a header has none.
         keys = [key if key.isalpha() else "" for key in map(column_key, cells)]

@@ -1,11 +1,14 @@
-"""Clean, compare and list the names of genes, samples, sources and columns."""
+"""Clean and compare the names of genes, samples, sources and columns."""
 
 import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 
 import numpy as np
+
+from bayesops.io._notes import Note, counted, listed
 
 _INVISIBLE = re.compile(r"\x1b\[[0-9;]*m|[\x00-\x08\x0e-\x1f\x7f\u00ad\u200b\u2060\ufeff]")
 _BREAKS = re.compile(r"[\t-\r\x85\u00a0\u2028\u2029\u202f]+")
@@ -20,6 +23,10 @@ _DATE = re.compile(
         "MONTH", "feb|mar|mrz|mär|apr|sep|oct|okt|nov|dec|dez"
     )
 )
+_SUMMARY_ROWS = frozenset(
+    """n_unmapped n_multimapping n_nofeature n_ambiguous no_feature ambiguous too_low_aqual
+    not_aligned alignment_not_unique total totals total: sum mean average""".split()  # noqa: SIM905
+) | {"grand total", "", "-", "#n/a", "#name?", "#ref!", "#value!"}
 _BAM_SUFFIX = re.compile(
     r"(?i)([._-]?Aligned|[._-](sortedByCoord|out|sorted|sort|markdup|dedup))*\.(bam|sam|cram)$"
 )
@@ -68,6 +75,12 @@ def is_ensembl(label: str) -> bool:
     return _ENSEMBL.match(label) is not None
 
 
+def is_summary_row(label: str) -> bool:
+    """Whether a row is a tally of unassigned reads, a total, or without an id."""
+    label = label.lower()
+    return label in _SUMMARY_ROWS or label.startswith(("__", "x__"))
+
+
 def are_genes(labels: Sequence[str]) -> bool:
     """Whether the labels are plainly gene ids. Unfamiliar ids give False."""
     start = labels[:100]
@@ -76,31 +89,25 @@ def are_genes(labels: Sequence[str]) -> bool:
     return len(_FAMILIAR_GENES.intersection(map(str.upper, labels))) >= 3
 
 
-def date_notes(genes: Sequence[str]) -> list[str]:
+def may_be_id(label: str) -> bool:
+    """Whether the label is written like the id of a gene or sample, and not like a word."""
+    code = label.isascii() and (label.isupper() or any(map(str.isdigit, label)))
+    return (code and " " not in label) or label.upper() in _FAMILIAR_GENES
+
+
+def date_notes(genes: Sequence[str]) -> list[Note]:
     """Report the gene symbols that a spreadsheet took for dates."""
     genes = list(dict.fromkeys(genes))
     dates = [gene for gene in genes if _DATE.fullmatch(gene)]
     numbers = [gene for gene in genes if gene.isascii() and gene.isdigit()]
     if len(numbers) < len(genes) / 100:  # among symbols, these are dates shown as day numbers
         dates += [gene for gene in numbers if len(gene) == 5 and "36000" < gene < "55000"]
-    if not dates:
-        return []
-    return [
+    text = (
         f"A spreadsheet turned gene symbols into dates, in {counted(len(dates), 'id')} "
         f"({listed(dates)}). Symbols such as MARCH1 and MARC1 cannot be told apart again, so "
         "these stay as they are."
-    ]
-
-
-def listed(labels: Iterable[object], most: int = 5) -> str:
-    """The first few labels, quoted, for a message."""
-    texts = [str(label) for label in labels]
-    shown = ", ".join(repr(text if len(text) <= 60 else f"{text[:57]}...") for text in texts[:most])
-    return shown if len(texts) <= most else f"{shown} and {len(texts) - most:,} more"
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+    )
+    return [Note(text, "doubt")] if dates else []
 
 
 def match_labels(
@@ -108,7 +115,7 @@ def match_labels(
     available: Sequence[str],
     rules: Sequence[Rule],
     noun: str,
-) -> tuple[np.ndarray, list[str]]:
+) -> tuple[np.ndarray, list[Note]]:
     """Match exactly, then by each rule in turn where it pairs one name with one name.
 
     A rule is its description, the key of a wanted name, and the keys of an available name if
@@ -138,10 +145,8 @@ def match_labels(
         pairs = {labels[0]: at for at, labels in claims.items() if len(labels) == 1}
         if pairs:
             label, at = next(iter(pairs.items()))
-            notes.append(
-                f"Matched {counted(len(pairs), noun)} {description}, such as {listed([label])} "
-                f"with {listed([available[at]])}."
-            )
+            example = f"such as {listed([label])} with {listed([available[at]])}"
+            notes.append(Note(f"Matched {counted(len(pairs), noun)} {description}, {example}."))
         found |= pairs
     return np.array([found.get(label, -1) for label in wanted], dtype=np.intp), notes
 
@@ -177,6 +182,9 @@ _GENE_RULES: list[Rule] = [
 ]
 
 
+match_ids = partial(match_labels, rules=_GENE_RULES, noun="gene id")
+
+
 def match_genes(wanted: Iterable[str], available: Iterable[str]) -> tuple[np.ndarray, list[str]]:
     """Find each wanted gene among the available ones.
 
@@ -190,6 +198,5 @@ def match_genes(wanted: Iterable[str], available: Iterable[str]) -> tuple[np.nda
     notes
         Sentences that report the inexact matches.
     """
-    return match_labels(
-        [str(gene) for gene in wanted], [str(gene) for gene in available], _GENE_RULES, "gene id"
-    )
+    positions, notes = match_ids([*map(str, wanted)], [*map(str, available)])
+    return positions, [*notes]

@@ -1,30 +1,35 @@
 """Work out from a count table's first rows where its header, gene ids and samples are."""
 
 import re
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from bayesops._errors import InputError
-from bayesops.io._labels import are_genes, column_key, counted, is_ensembl, listed
+from bayesops.io._labels import are_genes, column_key, is_bam, is_ensembl
+from bayesops.io._notes import Note, counted, left_out, listed
 from bayesops.io._numbers import is_gap, is_number
-from bayesops.io._table import Cells
+from bayesops.io._table import Cells, Table, skipped_notes, split
 
 STRANDS = ("unstranded", "forward", "reverse")
+STAR_TALLIES = ("N_unmapped", "N_multimapping", "N_noFeature")
 
 # Headers, as `column_key` spells them. Ids are in order of preference.
 ID_COLUMNS = """transcriptid targetid geneid geneids ensemblgeneid ensemblid ensembl ensg featureid
     name gene genes feature id genesymbol symbol hgncsymbol hugosymbol genename externalgenename
-    entrezgeneid entrezid entrez transcript txid rownames""".split()  # noqa: SIM905
+    entrezgeneid entrezid entrez entrezgene ncbigeneid hgncid transcript txid rownames""".split()  # noqa: SIM905
 _ANNOTATION = re.compile(
-    r"chr|chrom|chromosome(name)?|seqnames?|strand|(gene|tx)?(start|end|stop)(position)?|width"
-    r"|(gene|transcript|exon|eff|effective)?length|(gene)?(description|type|biotype)|gc(content)?"
-    r"|percentgc|transcriptids|notes?|comments?|(grand|row)?(total|sum)|(base|row)?mean|average"
+    r"chr|chrom|chromosome(name)?|seqnames?|strand|(gene|transcript)version|gc(content)?|percentgc"
+    r"|((gene|tx)?(start|end|stop)(position)?|width|(gene|transcript|exon|eff|effective)?length)"
+    r"(in)?(bp|kb|nt)?|(gene)?(description|type|biotype)|transcriptids|notes?|comments?"
+    r"|(grand|row)?(total|sum)(counts?|reads)?|(base|row)?mean|average"
+    r"|log2?f(c|oldchange)|lfcse|pval(ue)?|padj|fdr"
 )
-_ROW_NUMBER_HEADERS = ("", "x", "unnamed0", "index", "no")
+_ROW_NUMBER_HEADERS = ("", "x", "unnamed0", "index", "no", "id")
 _ESTIMATED_COUNTS = ("numreads", "estcounts", "expectedcount")
 _PLAIN_COUNTS = {"count", "counts", "rawcount", "rawcounts", "readcount", "readcounts", "reads"}
-_NORMALIZED = re.compile(r"(tpm|cpm|[fr]pkm(uq)?)(unstranded)?")
+_NORMALIZED = re.compile(r"(tpm|cpm|[fr]pkm(uq)?)(unstranded)?|scaledestimate|normali[sz]edcounts?")
+_UNIT = r"(tpm|cpm|[fr]pkm|normali[sz]ed([ _.]counts?)?)"
 _GDC_STRANDS = ("unstranded", "strandedfirst", "strandedsecond")
 
 
@@ -43,7 +48,7 @@ class Layout:
     normalized: str = ""  # the header that says that they are not
     numeric_ids: bool = False
     stated_rows: int | None = None
-    notes: list[str] = field(default_factory=list)
+    notes: list[Note] = field(default_factory=list)
 
 
 def is_annotation(header: str) -> bool:
@@ -51,12 +56,14 @@ def is_annotation(header: str) -> bool:
     return key in ID_COLUMNS or _ANNOTATION.fullmatch(key) is not None
 
 
-def find_layout(name: str, rows: list[Cells], *, complete: bool) -> Layout:
-    """Lay out a table from its first rows; `complete` says that there are no others."""
+def find_layout(table: Table) -> Layout:
+    """Lay out a table from its first rows."""
+    stated, rows = _without_gct_preamble(table)
+    if not rows:
+        raise InputError(f"{table.name} is empty. Export or download it again.")
     filled = [cells for _, cells in rows if sum(map(bool, cells)) > 1]
     margin = min((next(at for at, cell in enumerate(row) if cell) for row in filled), default=0)
-    rows = [(number, cells[margin:]) for number, cells in rows if cells[margin:]]
-    layout = _lay_out(name, rows, complete)
+    layout = _lay_out(table, [(n, cells[margin:]) for n, cells in rows if cells[margin:]], stated)
     layout.width += margin  # a spreadsheet's table may start some columns in
     layout.id_column += margin
     layout.columns = [column + margin for column in layout.columns]
@@ -64,19 +71,19 @@ def find_layout(name: str, rows: list[Cells], *, complete: bool) -> Layout:
     return layout
 
 
-def _lay_out(name: str, rows: list[Cells], complete: bool) -> Layout:
-    top = [column_key(cell) for cell in rows[0][1][:3]]
+def _lay_out(table: Table, rows: list[Cells], stated: list[int]) -> Layout:
+    name, top = table.name, [column_key(cell) for cell in rows[0][1][:3]]
     if top[:2] == ["sample", "source"] and all(
         key.startswith(("estimate", "known")) for key in top[2:]
     ):
         raise InputError(f"{name} is a sample sheet, not counts. Pass it as --samples (samples=).")
-    stated, rows = _gct_preamble(rows)
-    header, body, notes = _split_header(name, rows)
+    known = table.header_is_first and rows[0][0] == 1 and len(rows) > 1
+    header, body, notes = (rows[0][1], rows[1:], []) if known else _split_header(name, rows)
     width = max(len(header), _usual_width(body))
     cells = [[_at(row, column) for _, row in body] for column in range(width)]
     numeric = [column for column in range(width) if _mostly_numbers(cells[column])]
     if not header:
-        return _headerless(name, body, width, numeric, notes)
+        return _headerless(table, body, width, numeric, notes)
 
     header = header + [""] * (width - len(header))
     keys = [column_key(cell) for cell in header]
@@ -86,10 +93,15 @@ def _lay_out(name: str, rows: list[Cells], complete: bool) -> Layout:
     layout = Layout(body[0][0], width, id_column, [], [], [], notes=notes)
     layout.numeric_ids = id_column in numeric
     layout.numeric = [column for column in numeric if column != id_column]
-    if not _choose_quantifier_columns(layout, keys):
-        row_numbers = id_column == 1 and keys[0] in _ROW_NUMBER_HEADERS
+    if not _choose_quantifier_columns(layout, keys, cells):
+        row_numbers = id_column == 1 and _numbers_the_rows(keys, cells)
         first_sample = 1 + stated[2] if len(stated) == 4 else int(row_numbers)
+        if keys[:6] == ["geneid", "chr", "start", "end", "strand", "length"]:
+            # featureCounts puts --extraAttributes before the alignments.
+            first_sample = next((at for at, cell in enumerate(header) if is_bam(cell)), 6)
         numbers = set(numeric)
+        # An empty column with a name is a sample whose counts may be further down.
+        complete = not all(map(any, cells)) and not table.peek(rows[-1][0])
         for column in range(first_sample, width):
             blank = not any(cells[column]) and (complete or not header[column])
             holds_values = column in numbers or all(map(is_gap, cells[column]))
@@ -98,10 +110,8 @@ def _lay_out(name: str, rows: list[Cells], complete: bool) -> Layout:
         _name_samples(name, layout, header, keys)
 
     used = {id_column, *layout.columns}
-    if dropped := [header[at] for at in range(width) if at not in used and header[at]]:
-        notes.append(
-            f"Left out {counted(len(dropped), 'column')} of other data: {listed(dropped, 8)}."
-        )
+    dropped = [header[at] for at in range(width) if at not in used and header[at]]
+    notes += left_out(dropped, "column", "of other data")
     if stated:
         layout.stated_rows = stated[0]
         if stated[1] != len(layout.columns):
@@ -123,23 +133,26 @@ def _usual_width(rows: Sequence[Cells]) -> int:
 
 
 def _mostly_numbers(cells: Sequence[str]) -> bool:
+    if "".join(cells).isdecimal():
+        return True
     filled = [cell for cell in cells if not is_gap(cell)]
     return bool(filled) and 2 * sum(map(is_number, filled)) >= len(filled)
 
 
-def _gct_preamble(rows: list[Cells]) -> tuple[list[int], list[Cells]]:
+def _without_gct_preamble(table: Table) -> tuple[list[int], list[Cells]]:
     """The sizes that a GCT file states, and its rows without those and its sample annotations."""
+    rows = table.peek()
     for at in range(min(5, len(rows) - 2)):
         version, sizes = rows[at][1], rows[at + 1][1]
         is_gct = version in (["#1.2"], ["#1.3"]) and len(sizes) in (2, 4)
         if is_gct and all(size.isdecimal() for size in sizes):
             stated = [int(size) for size in sizes]
             annotations = stated[3] if len(stated) == 4 else 0
-            return stated, [rows[at + 2], *rows[at + 3 + annotations :]]
+            return stated, [rows[at + 2], *table.peek(rows[at + 2][0] + annotations)]
     return [], rows
 
 
-def _split_header(name: str, rows: list[Cells]) -> tuple[list[str], list[Cells], list[str]]:
+def _split_header(name: str, rows: list[Cells]) -> tuple[list[str], list[Cells], list[Note]]:
     """The header (empty if there is none), the rows of data, and notes on what lies between."""
     width = _usual_width(rows)
     tail = [cells for _, cells in rows[len(rows) // 2 :]]
@@ -174,12 +187,12 @@ def _split_header(name: str, rows: list[Cells]) -> tuple[list[str], list[Cells],
     else:
         while start and _may_be_gene(rows[start - 1][1], width):
             start -= 1  # a bad first value is an error, not a title
-        return [], rows[start:], _skipped(rows[:start])
+        return [], rows[start:], skipped_notes(rows[:start])
 
     header, first = list(rows[at][1]), at + 1
     while first < start and _describes_columns(rows[first][1], values):
         first += 1
-    notes = _skipped(rows[:at] + rows[at + 1 : first])
+    notes = skipped_notes(rows[:at] + rows[at + 1 : first])
     if len(header) == width - 1 and header[0] and column_key(header[0]) not in ID_COLUMNS:
         header.insert(0, "")  # R writes no header above its row names
     return header, rows[first:], notes
@@ -226,26 +239,25 @@ def _describes_columns(cells: list[str], values: list[int]) -> bool:
     return not cells[0] or (len(entries) > 1 and all(map(_is_word, entries)))
 
 
-def _skipped(rows: list[Cells]) -> list[str]:
-    texts = [" ".join(cells).strip() for _, cells in rows if not cells[0].startswith("#")]
-    return [f"Skipped {counted(len(texts), 'line')} above the data: {listed(texts, 3)}."] * bool(
-        texts
-    )
-
-
 def _headerless(
-    name: str, body: list[Cells], width: int, numeric: list[int], notes: list[str]
+    table: Table, body: list[Cells], width: int, numeric: list[int], notes: list[Note]
 ) -> Layout:
     first = body[0][0]
-    if width == 4 and any(cells[0] in ("N_unmapped", "N_noFeature") for _, cells in body):
+    if width == 4 and any(cells[0] in STAR_TALLIES for _, cells in body):
         strands = [1, 2, 3]
         return Layout(first, 4, 0, strands, [], strands, True, known_counts=True, notes=notes)
-    if [column for column in numeric if column] == [width - 1]:
-        if width > 2:
-            notes.append(f"Left out {counted(width - 2, 'column')} between the ids and the counts.")
-        return Layout(first, width, 0, [width - 1], [], [width - 1], notes=notes)
+    columns = [column for column in numeric if column]
+    if len(columns) > 1:
+        # HTSeq gives each alignment a column, and ends with tallies in just those columns.
+        last = split(deque((row for _, row in table.rows() if row.strip()), maxlen=1)[0]) or [""]
+        columns = [at for at in columns if last[0].startswith("__") and is_number(_at(last, at))]
+    if columns[-1:] == [width - 1]:
+        if between := width - 1 - len(columns):
+            text = f"Left out {counted(between, 'column')} between the ids and the counts."
+            notes.append(Note(text, "left_out"))
+        return Layout(first, width, 0, columns, [], columns, notes=notes)
     raise InputError(
-        f"{name}, line {first}: expected a header and found {listed(body[0][1])}. Start the "
+        f"{table.name}, line {first}: expected a header and found {listed(body[0][1])}. Start the "
         "table with a line that reads 'gene' and then the name of each sample."
     )
 
@@ -255,13 +267,12 @@ def _id_column(name: str, keys: list[str], cells: list[list[str]], numeric: list
     named = [keys.index(key) for key in ID_COLUMNS if key in keys]
     if named and {*_ESTIMATED_COUNTS, "strandedfirst"} & set(keys):
         return named[0]
-    first = cells[0]
+    first, numbers = cells[0], set(numeric)
     unfit = _ANNOTATION.fullmatch(keys[0]) is not None or not any(first)
-    if 0 in numeric and keys[0] not in ID_COLUMNS:
-        texts = [at for at, column in enumerate(cells) if at not in numeric and any(column)]
-        row_numbers = [[str(start + row) for row in range(len(first))] for start in (0, 1)]
-        if first in row_numbers and 1 in named + texts and keys[0] in _ROW_NUMBER_HEADERS:
-            return 1
+    texts = [at for at, column in enumerate(cells) if at not in numbers and any(column)]
+    if 0 in numbers and 1 in named + texts and _numbers_the_rows(keys, cells):
+        return 1
+    if 0 in numbers and keys[0] not in ID_COLUMNS:
         last = len(keys) - 1
         if keys[0] and (texts == [last] or last in named) and 1 not in set(named) - {last}:
             return named[0] if named else last  # the ids come last
@@ -275,9 +286,23 @@ def _id_column(name: str, keys: list[str], cells: list[list[str]], numeric: list
     return named[0] if unfit else 0
 
 
-def _choose_quantifier_columns(layout: Layout, keys: list[str]) -> bool:
+def _numbers_the_rows(keys: list[str], cells: list[list[str]]) -> bool:
+    """Whether a first column of numbers only counts the rows, and holds no Entrez ids."""
+    if keys[0] in _ROW_NUMBER_HEADERS and (
+        keys[1] in ("gene", "geneid") or is_ensembl(cells[1][0])
+    ):
+        return True  # filtering leaves gaps in row numbers
+    counting = ([str(start + row) for row in range(len(cells[0]))] for start in (0, 1))
+    return cells[0] in counting and (keys[0] in _ROW_NUMBER_HEADERS or keys[0] not in ID_COLUMNS)
+
+
+def _choose_quantifier_columns(layout: Layout, keys: list[str], cells: list[list[str]]) -> bool:
     """Pick the counts of salmon, kallisto, RSEM or the GDC, if the header is one of theirs."""
     estimated = [at for at, key in enumerate(keys) if key in _ESTIMATED_COUNTS]
+    counts = [at for at in layout.numeric if keys[at] in _PLAIN_COUNTS]
+    others = [at for at in layout.numeric if at not in counts[:1] and not is_annotation(keys[at])]
+    if not estimated and others and not any(all(map(str.isdecimal, cells[at])) for at in others):
+        estimated = counts  # one sample's count, beside fractions that are derived from it
     if all(key in keys for key in _GDC_STRANDS):
         layout.columns = [keys.index(key) for key in _GDC_STRANDS]
         layout.by_strand = True
@@ -293,7 +318,7 @@ def _name_samples(name: str, layout: Layout, header: list[str], keys: list[str])
         at
         for at in layout.columns
         if _NORMALIZED.fullmatch(keys[at])
-        or re.search(r"(?i)^(tpm|cpm|[fr]pkm)[\W_]|[\W_](tpm|cpm|[fr]pkm)\W?$", header[at])
+        or re.search(rf"(?i)^{_UNIT}[\W_]|[\W_]{_UNIT}\W?$", header[at])
     }
     if len(scaled) < len(layout.columns):
         layout.columns = [at for at in layout.columns if at not in scaled]
@@ -306,7 +331,7 @@ def _name_samples(name: str, layout: Layout, header: list[str], keys: list[str])
         )
     if len(layout.columns) == 1:
         key = keys[layout.columns[0]]
-        if not key or key in _PLAIN_COUNTS or _NORMALIZED.fullmatch(key):
+        if not header[layout.columns[0]] or key in _PLAIN_COUNTS or _NORMALIZED.fullmatch(key):
             return
     if unnamed := [at for at in layout.columns if not header[at]]:
         raise InputError(

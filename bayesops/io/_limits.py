@@ -16,6 +16,7 @@ MAX_EXPANSION = 250
 EXPANSION_ALLOWANCE = 64 << 20
 
 BLOCK_CELLS = 2_000_000  # values handled at a time
+_KEEP_LESS = "Keep only the genes and samples that you need."
 
 
 def check_shape(name: str, rows: int, columns: int) -> None:
@@ -23,16 +24,7 @@ def check_shape(name: str, rows: int, columns: int) -> None:
     if max(rows, columns) > MAX_LABELS or rows * columns > MAX_CELLS:
         raise InputError(
             f"{name} has {rows:,} x {columns:,} values, past the limit of {MAX_LABELS:,} rows or "
-            f"columns and {MAX_CELLS:,} values. Keep only the genes and samples that you need."
-        )
-
-
-def check_cells(name: str, at_least: int) -> None:
-    """Refuse a table whose start shows that it has too many values."""
-    if at_least > MAX_CELLS:
-        raise InputError(
-            f"{name} has far more than the limit of {MAX_CELLS:,} values, to judge by its start. "
-            "Keep only the genes and samples that you need."
+            f"columns and {MAX_CELLS:,} values. {_KEEP_LESS}"
         )
 
 
@@ -63,3 +55,37 @@ def check_unpacked(name: str, unpacked: int, packed: int, limit: int) -> None:
             f"{name} unpacks to more than {MAX_EXPANSION} times its size, the limit for "
             "compressed input. If it really is a table, unpack it first."
         )
+
+
+class TextTally:
+    """Holds text to the limits while it is unpacked."""
+
+    def __init__(self, name: str, packed: int, max_bytes: int, max_lines: int) -> None:
+        check_unpacked(name, packed, packed, max_bytes)
+        self._name, self._packed = name, packed
+        self._max_bytes, self._max_lines = max_bytes, max_lines
+        self.lines = self._size = self._unbroken = 0
+
+    def add(self, chunk: bytes, consumed: int) -> None:
+        """Count a chunk, for which the file on disk has been read up to byte `consumed`."""
+        self._size += len(chunk)
+        ends = max(chunk.count(b"\n"), b"\r" in chunk and chunk.count(b"\r"))
+        self.lines += ends
+        self._unbroken = 0 if ends else self._unbroken + len(chunk)
+        check_unpacked(self._name, self._size, consumed, self._max_bytes)
+        if self._unbroken > MAX_LINE_BYTES:
+            raise InputError(
+                f"{self._name}, line {self.lines + 1}: the line is longer than the limit of "
+                f"{MAX_LINE_BYTES >> 20} MiB. Check that this is a table."
+            )
+        if self.lines > self._max_lines:
+            raise InputError(f"{self._name} has more than {self._max_lines:,} lines. {_KEEP_LESS}")
+        if self._size - len(chunk) <= EXPANSION_ALLOWANCE < self._size:
+            # By now the whole can be foreseen, without waiting to unpack it.
+            at_least = self._size * self._packed // consumed // 2
+            check_unpacked(self._name, at_least, self._packed, self._max_bytes)
+            if at_least * max(map(chunk.count, b"\t,;")) // len(chunk) > MAX_CELLS:
+                raise InputError(
+                    f"{self._name} has far more than the limit of {MAX_CELLS:,} values, to judge "
+                    f"by its start. {_KEEP_LESS}"
+                )

@@ -1,15 +1,13 @@
 """Read lists of marker genes."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping
 
 import pandas as pd
 
 from bayesops._errors import InputError
-from bayesops.io._columns import find_column, ignored_notes, split_header, unify_sources
-from bayesops.io._counts import report
-from bayesops.io._labels import counted, date_notes, listed
-from bayesops.io._table import read_small_table
+from bayesops.io import _columns
+from bayesops.io._labels import date_notes
+from bayesops.io._notes import Note, counted, listed, report
 
 _GENE = (
     *("gene", "genes", "geneid", "genesymbol", "symbol", "genename", "marker", "markers"),
@@ -18,7 +16,7 @@ _GENE = (
 _SOURCE = ("source", "sources", "celltype", "cluster")
 
 
-def read_markers(source: Any) -> pd.DataFrame:
+def read_markers(source: object) -> pd.DataFrame:
     """Read marker genes from a file or DataFrame, or from a mapping of source to genes.
 
     Returns a table with the columns `gene` and `source`, and one row for each pair.
@@ -26,38 +24,41 @@ def read_markers(source: Any) -> pd.DataFrame:
     """
     if isinstance(source, Mapping):
         source = _from_mapping(source)
-    name, rows, notes = read_small_table(source, "marker")
-    header, body = split_header(name, rows, [_GENE, _SOURCE], notes)
-    gene_at, source_at = find_column(name, header, _GENE), find_column(name, header, _SOURCE)
+    table, rows = _columns.read_small_table(source, "marker", [_GENE, _SOURCE])
+    header, body = _columns.split_header(table, rows, [_GENE, _SOURCE])
+    name, notes = table.name, table.notes
+    gene_at, source_at = (_columns.find_column(name, header, names) for names in (_GENE, _SOURCE))
     if gene_at is None or source_at is None:
         raise InputError(
             f"{name} needs the columns 'gene' and 'source', and its header has {listed(header)}. "
             "Start it with the line 'gene,source', then list one marker on each line."
         )
-    notes += ignored_notes(header, [gene_at, source_at])
+    notes += _columns.ignored_notes(header, [gene_at, source_at])
     for number, cells in body:
         if not cells[gene_at] or not cells[source_at]:
             raise InputError(
                 f"{name}, line {number}: the {'source' if cells[gene_at] else 'gene'} is missing. "
                 "Fill it in, or delete the line."
             )
-    spelling = unify_sources((cells[source_at] for _, cells in body), notes)
+    spelling = _columns.unify_sources((cells[source_at] for _, cells in body), notes)
     pairs = dict.fromkeys((cells[gene_at], spelling[cells[source_at]]) for _, cells in body)
     if len(pairs) < len(body):
-        notes.append(f"Left out {counted(len(body) - len(pairs), 'repeated row')}.")
+        notes.append(
+            Note(f"Left out {counted(len(body) - len(pairs), 'repeated row')}.", "left_out")
+        )
     markers = pd.DataFrame(list(pairs), columns=["gene", "source"])
     if shared := markers["gene"][markers["gene"].duplicated()].unique().tolist():
-        notes.append(f"More than one source lists {listed(shared)}.")
+        notes.append(Note(f"More than one source lists {listed(shared)}.", "doubt"))
     notes += date_notes(markers["gene"].tolist())
-    markers.attrs["notes"] = [f"Markers: {note}" for note in notes]
+    markers.attrs["notes"] = [note.within("Markers: ") for note in notes]
     report(markers.attrs["notes"])
     return markers
 
 
-def _from_mapping(genes_of: Mapping[Any, Any]) -> pd.DataFrame:
+def _from_mapping(genes_of: Mapping[str, Iterable[str]]) -> pd.DataFrame:
     pairs = []
-    for source, genes in genes_of.items():
-        genes = list(genes) if pd.api.types.is_list_like(genes) else [genes]
+    for source, given in genes_of.items():
+        genes = list(given) if pd.api.types.is_list_like(given) else [given]
         if not genes:
             raise InputError(f"The source {source!r} has no marker genes. List some, or remove it.")
         pairs += [(gene, source) for gene in genes]

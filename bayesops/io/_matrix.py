@@ -1,17 +1,21 @@
 """What every count reader produces: labels, and values that can be taken by sample."""
 
-import io
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import IO
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from bayesops._errors import InputError
 from bayesops.io import _limits
 from bayesops.io._labels import are_genes
+from bayesops.io._notes import Note
 
+if TYPE_CHECKING:
+    from scipy.sparse import sparray
+
+TRANSPOSED = Note("The table has samples in rows and genes in columns, so it was transposed.")
 _SPOOL_BYTES = 16 << 20
 
 
@@ -22,6 +26,8 @@ class Options:
     strand: str
     layer: str | None
     allow_normalized: bool
+    decimal: str | None
+    worksheet: str | None
     streaming: bool  # keep values on disk, not in memory
     expected_genes: frozenset[str] = frozenset()
 
@@ -34,15 +40,61 @@ class Matrix:
     genes: list[str]
     samples: list[str]
     take: Callable[[slice], np.ndarray]  # -> genes x those samples
+    take_genes: Callable[[slice], np.ndarray]  # -> samples x those genes
     close: Callable[[], None] = lambda: None
-    notes: list[str] = field(default_factory=list)
+    notes: list[Note] = field(default_factory=list)
     line_of: Callable[[int, int], int] | None = None  # (gene, sample) -> line of the file
+    not_genes: Sequence[int] = ()  # rows that the source marks as something else
     known_counts: bool = False
+    parsed_elsewhere: bool = False  # another program may have made these numbers from text
     advice: str = ""  # where else this source may keep its counts
+    whole_layer: str = ""  # one that holds whole numbers, and was not read
+
+    def transpose(self) -> None:
+        self.genes, self.samples = self.samples, self.genes
+        self.take, self.take_genes = self.take_genes, self.take
+        if line_of := self.line_of:
+            self.line_of = lambda gene, sample: line_of(sample, gene)
+
+    def drop_sample(self, at: int) -> None:
+        take = self.take
+
+        def take_others(span: slice) -> np.ndarray:
+            if span.start < at < span.stop:
+                return np.delete(take(slice(span.start, span.stop + 1)), at - span.start, axis=1)
+            return take(span if span.stop <= at else slice(span.start + 1, span.stop + 1))
+
+        self.samples, self.take = self.samples[:at] + self.samples[at + 1 :], take_others
 
     def spans(self, size: int | None = None) -> Iterator[slice]:
         """Successive ranges of samples, by default of a size that is cheap to hold."""
         return spans(len(self.samples), size or _limits.BLOCK_CELLS // max(len(self.genes), 1))
+
+
+def from_array(
+    name: str, values: "np.ndarray | sparray", genes: list[str], samples: list[str]
+) -> Matrix:
+    """A matrix over a dense or sparse genes x samples array."""
+    _limits.check_shape(name, *values.shape)
+    check_real(name, values.dtype)
+    if not hasattr(values, "tocsc"):
+        view = np.asarray(values).view()
+        view.flags.writeable = False  # marks it as the caller's
+        return Matrix(name, genes, samples, lambda span: view[:, span], lambda span: view[span].T)
+    by_sample = values.tocsc()
+
+    def dense(part: "sparray") -> np.ndarray:
+        _limits.check_memory(name, *part.shape)
+        return part.astype(compact(part.data).dtype).toarray()
+
+    return Matrix(
+        name, genes, samples, lambda s: dense(by_sample[:, s]), lambda s: dense(by_sample[s]).T
+    )
+
+
+def check_real(name: str, dtype: np.dtype) -> None:
+    if dtype.kind not in "iuf":
+        raise InputError(f"{name} holds {dtype} values. Counts are real numbers.")
 
 
 def spans(length: int, size: int) -> Iterator[slice]:
@@ -71,9 +123,8 @@ class Store:
     def __init__(self, name: str, width: int, options: Options, expected_rows: int = 0) -> None:
         self._name, self._width, self._streaming = name, width, options.streaming
         self._check(expected_rows)
-        self._file: IO[bytes] = (
-            tempfile.SpooledTemporaryFile(_SPOOL_BYTES) if options.streaming else io.BytesIO()  # noqa: SIM115
-        )
+        # With a size of 0 it stays in memory.
+        self._file = tempfile.SpooledTemporaryFile(_SPOOL_BYTES * options.streaming)  # noqa: SIM115
         self._blocks: list[tuple[int, int, int, np.dtype]] = []  # offset, first row, rows, type
         self._dtype = np.dtype(np.int32)
         self._rows = self._bytes = 0
@@ -120,18 +171,17 @@ class Store:
                 out[low - span.start : high - span.start] = block[low - first : high - first]
         return out.T
 
-    def close(self) -> None:
-        self._file.close()
+    def matrix(self, rows: list[str], columns: list[str]) -> Matrix:
+        """The table with its rows as the genes."""
+        return Matrix(
+            self._name, rows, columns, self.columns, self.rows_transposed, self._file.close
+        )
 
 
-def looks_transposed(rows: Sequence[str], columns: Sequence[str], options: Options) -> bool:
-    """Whether the columns are plainly genes and the rows are not."""
-    in_rows, in_columns = (
-        len(options.expected_genes.intersection(labels)) for labels in (rows, columns)
-    )
-    if in_rows or in_columns:
-        return in_columns > in_rows
-    return are_genes(columns) and not are_genes(rows)
-
-
-TRANSPOSED_NOTE = "The table has samples in rows and genes in columns, so it was transposed."
+def orient(matrix: Matrix, options: Options) -> None:
+    """Transpose a matrix whose columns are plainly genes while its rows are not."""
+    rows, columns = matrix.genes, matrix.samples
+    in_rows, in_columns = (len(options.expected_genes.intersection(x)) for x in (rows, columns))
+    if in_columns > in_rows or (not in_rows and are_genes(columns) and not are_genes(rows)):
+        matrix.transpose()
+        matrix.notes.append(TRANSPOSED)

@@ -6,6 +6,7 @@ import unicodedata
 from collections.abc import Iterable
 
 from bayesops._errors import InputError
+from bayesops.io._notes import Note
 
 _GAPS = {"", "-", "--", ".", "?", "na", "n/a", "n.a.", "nan", "<na>", "null", "none", "#n/a", "nd"}
 _GROUPED = {
@@ -16,7 +17,7 @@ _PLAIN = {
     mark: re.compile(rf"(?i)[+-]?((\d+[{mark}]?\d*|[{mark}]\d+)(e[+-]?\d+)?|inf(inity)?)")
     for mark in ".,"
 }
-_ENOUGH_TO_TELL = 20
+ENOUGH_TO_TELL = 20
 
 
 def is_gap(cell: str) -> bool:
@@ -42,41 +43,54 @@ def is_number(cell: str) -> bool:
 
 
 def find_decimal_mark(
-    name: str, cells: Iterable[tuple[int, str]], *, points_are_usual: bool
-) -> tuple[str, list[str]]:
-    """The decimal mark of a file, from its numbered cells, and a note if it is unusual.
+    name: str, cells: Iterable[tuple[int, int | None, str]], separator: str
+) -> tuple[str, list[Note]]:
+    """The decimal mark of a table, and a note unless it is plainly a point.
 
-    The first cell that can be read only one way decides. `1,234` can be read both ways.
+    Each cell comes with its line, and its column if that is a sample. The first that can be read
+    only one way decides. `1,234` can be read both ways, and then only the counts are evidence:
+    lengths and ids go without separators even in tables whose counts have them.
     """
-    doubtful: list[tuple[int, str]] = []
+    doubtful: list[tuple[int, int, str]] = []
     small_whole = 0
-    ungrouped = False
-    for line, cell in cells:
+    ungrouped: set[int] = set()  # the columns that write a number such as 5180
+    for line, column, cell in cells:
         if cell.isdecimal():
-            ungrouped |= len(cell) > 3
-            small_whole += len(cell) <= 3
-        elif "." in cell or "," in cell:
+            if column is not None and len(cell) > 3:
+                ungrouped.add(column)
+            elif column is not None and cell != "0":
+                small_whole += 1
+        elif ("." in cell or "," in cell) and not is_gap(cell):
             marks = [mark for mark in ".," if parse_number(cell, mark) is not None]
             if len(marks) == 1:
-                return _decided(marks[0], cell)
-            if marks and not is_gap(cell):
-                doubtful.append((line, cell))
-                if len(doubtful) > 50 * _ENOUGH_TO_TELL:
+                return marks[0], _mark_notes(marks[0], cell) if marks[0] == "," else []
+            if marks and column is not None:
+                doubtful.append((line, column, cell))
+                if len(doubtful) > 50 * ENOUGH_TO_TELL:
                     break
     if not doubtful:
         return ".", []
-    line, cell = doubtful[0]
+    line, _, cell = doubtful[0]
     mark, other = (".", ",") if "." in cell else (",", ".")
-    if not ungrouped and min(len(doubtful), small_whole) >= _ENOUGH_TO_TELL:
+    columns = {column for _, column, _ in doubtful}
+    many = min(len(doubtful), small_whole) >= ENOUGH_TO_TELL
+    if many and not columns & ungrouped:
         # Fractions would not all have three digits while every other value is whole.
-        return other, [f"Read {mark!r} as a thousands separator, as in {cell!r} on line {line}."]
-    if ungrouped or (mark == "." and (points_are_usual or not small_whole)):
-        return _decided(mark, cell)
+        return other, _mark_notes(other, cell)
+    usual = separator in {".": (",", "\t", " "), ",": (";",)}[mark]
+    fixed_decimals = mark == "." and not small_whole and not ungrouped
+    # Spanish and Polish write 5180 beside 12.138, but not beside 1.452.
+    would_group = columns <= ungrouped and any(len(cell) == 5 for *_, cell in doubtful)
+    if usual and not many and (fixed_decimals or would_group):
+        return mark, _mark_notes(mark, cell)
     raise InputError(
-        f"{name}, line {line}: {cell!r} could be {cell.replace(mark, '')} or a number with three "
-        "decimals. Save the table without thousands separators, or with more decimals."
+        f"{name}, line {line}: {cell!r} could be {cell.replace(mark, '')} with a thousands "
+        f"separator, or a number with three decimals. Pass --decimal {other} (decimal={other!r}) "
+        f"for the first, or --decimal {mark} for the second."
     )
 
 
-def _decided(mark: str, cell: str) -> tuple[str, list[str]]:
-    return mark, [f"Read ',' as the decimal mark, as in {cell!r}."] if mark == "," else []
+def _mark_notes(mark: str, cell: str) -> list[Note]:
+    if mark in cell:
+        return [Note(f"Read {mark!r} as the decimal mark, as in {cell!r}.")]
+    return [Note(f"Read {'.,'.replace(mark, '')!r} as a thousands separator, as in {cell!r}.")]

@@ -7,21 +7,16 @@ from pathlib import Path
 
 from bayesops._errors import InputError
 from bayesops.io import _limits
-from bayesops.io._labels import bam_stem, clean, counted, listed
+from bayesops.io._labels import bam_stem, clean
+from bayesops.io._notes import Note, left_out
 
 _PACKED = r"(\.(gz|bz2|xz|zip))?$"
 # A pipeline leaves many tables per sample. The first of these patterns to occur is the counts.
 _PIPELINE_FILES = (
-    r"ReadsPerGene\.out\.tab",
-    r"star_gene_counts\.tsv",
-    r"quant\.sf",
-    r"quant\.genes\.sf",
-    r"^abundance\.tsv",
-    r"genes\.results",
-    r"isoforms\.results",
-    r"gene_reads\.gct",
-    r"\.mtx",
+    *(r"ReadsPerGene\.out\.tab", r"star_gene_counts\.tsv", r"quant\.sf", r"quant\.genes\.sf"),
+    *(r"^abundance\.tsv", r"genes\.results", r"isoforms\.results", r"gene_reads\.gct", r"\.mtx"),
 )
+_TRANSCRIPT_FILES = (r"quant\.sf", r"^abundance\.tsv", r"isoforms\.results")
 _TABLES = r"\.(csv|tsv|txt|tab|xlsx|gct|sf|counts?|htseq|out|h5ad|featurecounts)"
 _NOT_COUNTS = re.compile(
     r"(?i)^(readme|manifest|annotations|md5|log\.|tx2gene|markers\.|truth\.|samples\.|coldata\.)"
@@ -35,7 +30,7 @@ _FILE_SUFFIX = re.compile(
 _DEEPEST = 3
 
 
-def find_count_files(folder: Path) -> tuple[list[Path], list[str]]:
+def find_count_files(folder: Path, transcripts: bool) -> tuple[list[Path], list[Note]]:
     """The count files in a folder and its subfolders, and a note on the tables left out."""
 
     def refuse(error: OSError) -> None:
@@ -59,7 +54,8 @@ def find_count_files(folder: Path) -> tuple[list[Path], list[str]]:
         return [file for file in files if re.search(pattern + _PACKED, file.name, re.IGNORECASE)]
 
     tables = matching(_TABLES)
-    chosen = next(filter(None, map(matching, _PIPELINE_FILES)), None) or [
+    patterns = _TRANSCRIPT_FILES + _PIPELINE_FILES if transcripts else _PIPELINE_FILES
+    chosen = next(filter(None, map(matching, patterns)), None) or [
         file for file in tables if not _NOT_COUNTS.search(file.name)
     ]
     if not chosen:
@@ -67,12 +63,8 @@ def find_count_files(folder: Path) -> tuple[list[Path], list[str]]:
             f"{folder} holds no count files (.csv, .tsv, .txt, .counts, quant.sf and so on). "
             "Name the files themselves."
         )
-    others = [file.relative_to(folder) for file in sorted(set(tables) - set(chosen))]
-    if not others or ".mtx" in chosen[0].name:
-        return chosen, []
-    return chosen, [
-        f"Did not read {counted(len(others), 'other file')} in {folder}: {listed(others, 3)}."
-    ]
+    others = [str(file.relative_to(folder)) for file in sorted(set(tables) - set(chosen))]
+    return chosen, [] if ".mtx" in chosen[0].name else left_out(others, "file", f"in {folder}")
 
 
 def names_from_paths(paths: Sequence[Path]) -> list[str]:

@@ -1,32 +1,19 @@
-"""Read a sample sheet, and line it up with the counts."""
+"""Read a sample sheet."""
 
 import math
 import re
 import unicodedata
-from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from bayesops._errors import InputError
-from bayesops.io._columns import find_column, ignored_notes, split_header, unify_sources
-from bayesops.io._counts import read_counts, report
-from bayesops.io._labels import (
-    Rule,
-    bam_stem,
-    counted,
-    is_bam,
-    listed,
-    match_labels,
-    one_side_rules,
-    r_name,
-    source_key,
-)
-from bayesops.io._matrix import TRANSPOSED_NOTE
-from bayesops.io._numbers import is_gap, parse_number
-from bayesops.io._table import Cells, read_small_table
+from bayesops.io import _columns
+from bayesops.io._labels import source_key
+from bayesops.io._notes import Note, counted, listed, report
+from bayesops.io._numbers import is_gap, is_number, parse_number
+from bayesops.io._table import Cells
 
 _SAMPLE = ("sample", "samples", "sampleid", "samplename", "id", "name")
 _SOURCE = ("source", "sources", "puresource")
@@ -58,17 +45,20 @@ class SampleSheet:
     name: str
 
 
-def read_samples(source: Any) -> SampleSheet:
+def read_samples(source: object, *, worksheet: str | None = None) -> SampleSheet:
     """Read a sample sheet from a file or a DataFrame.
 
     Its columns are `sample`, `source`, and any number of `estimate_<source>` and
     `known_<source>`. Sources whose names differ only in case or spaces are one source.
+    `worksheet` chooses among those of a workbook. A `SampleSheet` comes back as it is.
     """
     if isinstance(source, SampleSheet):
         return source
-    name, rows, notes = read_small_table(source, "sample")
-    header, body = split_header(name, rows, [_SAMPLE, _SOURCE], notes)
-    sample_at, source_at = find_column(name, header, _SAMPLE), find_column(name, header, _SOURCE)
+    wanted = [_SAMPLE, _SOURCE]
+    file, rows = _columns.read_small_table(source, "sample", wanted, worksheet)
+    header, body = _columns.split_header(file, rows, wanted)
+    name, notes = file.name, file.notes
+    sample_at, source_at = (_columns.find_column(name, header, names) for names in wanted)
     if sample_at is None and not header[0]:
         sample_at = 0  # row names from R, or a DataFrame's index
     fractions = {
@@ -76,7 +66,7 @@ def read_samples(source: Any) -> SampleSheet:
         for at, cell in enumerate(header)
         if (match := _FRACTION_HEADER.fullmatch(cell.replace("\uff05", "%")))
     }
-    ignored = ignored_notes(header, [sample_at, source_at, *fractions])
+    ignored = _columns.ignored_notes(header, [sample_at, source_at, *fractions])
     # Beside unknown columns, a missing `source` is more likely misspelt than meant.
     if sample_at is None or (source_at is None and ignored):
         raise InputError(
@@ -85,17 +75,23 @@ def read_samples(source: Any) -> SampleSheet:
             "the source left empty for a mixture."
         )
     notes += ignored
+    for at, match in fractions.items():
+        if file.separator == "," and at + 1 < len(header):
+            _refuse_split_decimals(name, header, body, at, source_at)
+        if match[3]:
+            _refuse_fractions_as_percent(name, match, [cells[at] for _, cells in body])
     body = _distinct_rows(name, body, sample_at, [source_at, *fractions], notes)
     index = pd.Index([cells[sample_at] for _, cells in body], name="sample")
 
     pure = ["" if source_at is None else cells[source_at] for _, cells in body]
     if source_at is None:
-        notes.append("There is no column 'source', so every sample is a mixture.")
+        notes.append(Note("There is no column 'source', so every sample is a mixture."))
     marks = {cell for cell in pure if cell and (is_gap(cell) or source_key(cell) in _MIXTURE_WORDS)}
     if marks:
-        notes.append(f"Took the source {listed(sorted(marks))} to mean a mixture.")
+        notes.append(Note(f"Took the source {listed(sorted(marks))} to mean a mixture."))
     pure = ["" if cell in marks else cell for cell in pure]
-    spelling = unify_sources([*filter(None, pure), *(m[2] for m in fractions.values())], notes)
+    named = [*filter(None, pure), *(match[2] for match in fractions.values())]
+    spelling = _columns.unify_sources(named, notes)
     sources = pd.Series([spelling.get(cell, "") for cell in pure], index, name="source")
 
     tables: dict[str, dict[str, list[float]]] = {"estimate": {}, "known": {}}
@@ -110,14 +106,14 @@ def read_samples(source: Any) -> SampleSheet:
     estimates, known = (pd.DataFrame(table, index, dtype=float) for table in tables.values())
     _check_known(name, known, sources, [number for number, _ in body])
     if over := index[estimates.sum(axis=1) > 1 + _ROUNDING + 1e-9].tolist():
-        notes.append(f"The estimates add up to more than 1 for {listed(over)}.")
-    notes = [f"Sample sheet: {note}" for note in notes]
+        notes.append(Note(f"The estimates add up to more than 1 for {listed(over)}.", "doubt"))
+    notes = [note.within("Sample sheet: ") for note in notes]
     report(notes)
     return SampleSheet(sources, estimates, known, tuple(notes), name)
 
 
 def _distinct_rows(
-    name: str, body: list[Cells], sample_at: int, columns: list[int | None], notes: list[str]
+    name: str, body: list[Cells], sample_at: int, columns: list[int | None], notes: list[Note]
 ) -> list[Cells]:
     first: dict[str, Cells] = {}
     for number, cells in body:
@@ -133,8 +129,55 @@ def _distinct_rows(
                 "with different entries. Keep one line."
             )
     if len(first) < len(body):
-        notes.append(f"Left out {counted(len(body) - len(first), 'repeated row')}.")
+        notes.append(
+            Note(f"Left out {counted(len(body) - len(first), 'repeated row')}.", "left_out")
+        )
     return list(first.values())
+
+
+def _refuse_split_decimals(
+    name: str, header: list[str], body: list[Cells], at: int, source_at: int | None
+) -> None:
+    """Refuse an unquoted `0,7` that has become a 0, with a 7 in the next column."""
+    pattern = r"0,\d+%?|1,0+|\d+,\d+%"
+    if "%" in header[at] and not all(is_number(cells[at + 1]) for _, cells in body):
+        pattern += r"|\d+,\d"
+    pairs = {number: f"{cells[at]},{cells[at + 1]}" for number, cells in body}
+    split = {
+        number
+        for number, cells in body
+        if re.fullmatch(pattern, pairs[number])
+        and (source_at is None or source_at > at or not cells[source_at])  # a mixture
+    }
+    # Where the next column has numbers of its own, a split would show as a longer row.
+    own = any(is_number(cells[at + 1]) for number, cells in body if number not in split)
+    widths = {number: len("\t".join(cells).rstrip().split("\t")) for number, cells in body}
+    usual = max((widths[number] for number in widths.keys() - split), default=0)
+    for number in sorted(split):
+        text = pairs[number]
+        shares = text == "0,1" and _FRACTION_HEADER.fullmatch(header[at + 1])
+        if (
+            text.strip("0") not in (",", "1,")
+            and not shares
+            and not (own and widths[number] <= usual)
+        ):
+            raise InputError(
+                f"{name}, line {number}, column {header[at]!r}: {text!r} could be two cells, or a "
+                f"number with a decimal comma and no quotes. Write {text.replace(',', '.')} for "
+                f"one number, or {text.replace(',', '.0,')} for two cells."
+            )
+
+
+def _refuse_fractions_as_percent(name: str, header: re.Match[str], cells: list[str]) -> None:
+    """Refuse 0.7 under `(%)`, which is what a percent cell becomes when it loses its format."""
+    bare = {cell: parse_number(cell.replace(",", "."), ".") or 0 for cell in cells}
+    largest = max((cell for cell in cells if is_number(cell)), key=bare.__getitem__, default="")
+    if 0 < bare.get(largest, 0) <= 1:
+        raise InputError(
+            f"{name}, column {header[0]!r}: no value is above 1, so {largest!r} could be "
+            f"{100 * bare[largest]:g}% or {bare[largest]:g}%. If they are fractions, take the % "
+            "out of the header; otherwise write % after each."
+        )
 
 
 def _fraction(place: str, header: re.Match[str], cell: str) -> float:
@@ -166,97 +209,3 @@ def _check_known(name: str, known: pd.DataFrame, sources: pd.Series, lines: list
                 f"{place}: its source says that it is pure {source!r}, and its known fractions say "
                 "otherwise. Leave the source empty if it is a mixture."
             )
-
-
-def _rewritten_path_endings(column: str) -> Iterator[str]:
-    """The names that a path may end in, once R has turned its slashes into dots."""
-    if is_bam(column):
-        parts = r_name(bam_stem(column)).split(".")
-        yield from (r_name(".".join(parts[at:])) for at in range(len(parts)))
-
-
-def _loosely(name: str) -> str:
-    return re.sub(r"[\s_.-]+", ".", re.sub(r"^X(?=\d)", "", bam_stem(name))).casefold()
-
-
-_SAMPLE_RULES: list[Rule] = [
-    *one_side_rules("as R rewrites names", r_name),
-    ("by ignoring letter case", str.casefold, None),
-    ("by the names of their alignments", bam_stem, None),
-    ("by ignoring case and punctuation", _loosely, None),
-    ("by the ends of their alignments' paths", r_name, _rewritten_path_endings),
-    (
-        "by the folders of their alignments",
-        str,
-        lambda column: re.split(r"[/\\]", column)[:-1] if is_bam(column) else (),
-    ),
-    ("by ignoring leading zeros", lambda name: re.sub(r"^X?0*(?=\d+$)", "", name), None),
-]
-
-
-def align_samples(counts: pd.DataFrame, sheet: SampleSheet) -> tuple[pd.DataFrame, SampleSheet]:
-    """Give the counts the sheet's samples, in its order and under its names.
-
-    A transposed table, names that R rewrote and paths of alignments are matched where that is
-    unambiguous. The returned `counts.attrs["notes"]` gains what was matched or left out.
-    """
-    wanted = sheet.source.index.tolist()
-
-    def match(labels: pd.Index) -> tuple[np.ndarray, list[str]]:
-        return match_labels(wanted, [str(label) for label in labels], _SAMPLE_RULES, "sample name")
-
-    positions, notes = match(counts.columns)
-    matched = np.count_nonzero(positions >= 0)
-    # Numbered samples may turn up among numeric gene ids by chance.
-    by_chance = all(sample.isdigit() for sample in wanted) and len(counts) > counts.shape[1]
-    may_be_turned = matched < len(wanted) and not by_chance
-    if may_be_turned and np.count_nonzero(match(counts.index)[0] >= 0) > matched:
-        counts = _transposed(counts)
-        positions, notes = match(counts.columns)
-
-    files = counts.attrs.get("files") or ["the count table"]
-    where = files[0] if len(files) == 1 else "the count files"
-    unused = counts.columns.delete(positions[positions >= 0]).tolist()
-    if positions.max() < 0:
-        raise InputError(
-            f"No sample of {sheet.name} is in {where}. The sheet has {listed(wanted, 3)}, and the "
-            f"counts have {listed(counts.columns, 3)}. Use the same names in both."
-        )
-    if missing := [sample for sample, at in zip(wanted, positions, strict=True) if at < 0]:
-        spare = f" Columns that the sheet does not name: {listed(unused)}." if unused else ""
-        raise InputError(
-            f"{sheet.name} lists {counted(len(missing), 'sample')} with no counts in {where}: "
-            f"{listed(missing)}. Correct the names, or delete those rows.{spare}"
-        )
-    if unused:
-        notes.append(
-            f"The sheet names {len(wanted):,} of the {counts.shape[1]:,} samples in the counts. "
-            f"Left out {listed(unused)}."
-        )
-
-    in_order = np.array_equal(positions, np.arange(counts.shape[1]))
-    aligned = counts.copy(deep=False) if in_order else counts.take(positions, axis=1)
-    aligned.columns = sheet.source.index
-    if empty := aligned.columns[~aligned.to_numpy().any(axis=0)].tolist():
-        raise InputError(
-            f"{where}: every count is zero in {counted(len(empty), 'sample')}, {listed(empty)}. "
-            f"Delete such samples from {sheet.name}, or count their reads again."
-        )
-    report(notes)
-    aligned.attrs = {**counts.attrs, "notes": [*counts.attrs.get("notes", ()), *notes]}
-    return aligned, sheet
-
-
-def _transposed(counts: pd.DataFrame) -> pd.DataFrame:
-    """The table turned over and checked afresh, since what was said of its samples was of genes."""
-    notes = counts.attrs.get("notes", [])
-    if summed := [note for note in notes if note.startswith("Summed the rows")]:
-        raise InputError(
-            f"The counts have samples in rows, and some are listed twice. {summed[0]} "
-            "Give each sample its own name."
-        )
-    turned = counts.T
-    kept = [note for note in notes if not note.startswith("Every count is zero")]
-    turned.attrs = {**counts.attrs, "notes": [*kept, TRANSPOSED_NOTE]}
-    report([TRANSPOSED_NOTE])
-    return read_counts(turned, allow_normalized=turned.attrs.get("allow_normalized", False))

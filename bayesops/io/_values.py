@@ -1,35 +1,42 @@
 """Check that a matrix holds counts: nothing missing or negative, no logs, no TPM."""
 
-from collections.abc import Iterable
+from dataclasses import dataclass
 
 import numpy as np
 
 from bayesops._errors import InputError
-from bayesops.io._labels import counted, listed
 from bayesops.io._matrix import Matrix
+from bayesops.io._notes import Note, counted, listed
+from bayesops.io._numbers import ENOUGH_TO_TELL
 
-_SUMMARY_ROWS = frozenset(
-    """n_unmapped n_multimapping n_nofeature n_ambiguous no_feature ambiguous too_low_aqual
-    not_aligned alignment_not_unique total totals total: sum""".split()  # noqa: SIM905
-) | {"grand total"}
-_NO_ID = frozenset({"", "-", "#n/a", "#name?", "#ref!", "#value!"})
 _LARGEST_LOG = 30  # log2 of a billion reads
 _FEWEST_GENES_TO_JUDGE = 10
 _LARGEST_COUNT = 2.0**53
-_USED_AS_COUNTS = (
+_EXCERPT_GENES = 400
+_USED_AS_COUNTS = Note(
     "The values are normalised (TPM, CPM or the like) and are used as if they were counts, "
-    "so intervals may be too narrow or too wide."
+    "so intervals may be too narrow or too wide.",
+    "scale_accepted",
 )
-_DECLARED_COUNTS = "The totals are those of TPM or CPM, but the format says that these are counts."
+_DECLARED_COUNTS = Note(
+    "The totals are those of TPM or CPM, but the format says that these are counts.",
+    "scale_accepted",
+)
 
 
-def is_summary_row(label: str) -> bool:
-    """Whether a row is a tally of unassigned reads, a total, or without an id."""
-    label = label.lower()
-    return label in _SUMMARY_ROWS or label in _NO_ID or label.startswith(("__", "x__"))
+@dataclass(frozen=True)
+class Summary:
+    """Figures for each sample, and the values of some evenly spaced genes."""
+
+    n_genes: int
+    totals: np.ndarray
+    largest: np.ndarray
+    filled: np.ndarray  # how many values are not zero; counted only beside fractions
+    fractional: np.ndarray
+    excerpt: np.ndarray
 
 
-def normalized_notes(name: str, reason: str, allowed: bool, advice: str = "") -> list[str]:
+def normalized_notes(name: str, reason: str, allowed: bool, advice: str = "") -> list[Note]:
     """Refuse normalised values, or warn of them if the caller allows them."""
     if not allowed:
         raise InputError(
@@ -40,14 +47,11 @@ def normalized_notes(name: str, reason: str, allowed: bool, advice: str = "") ->
     return [_USED_AS_COUNTS]
 
 
-def scale_was_accepted(notes: Iterable[str]) -> bool:
-    """Whether an earlier reading of these values already let their scale pass."""
-    return any(note in (_USED_AS_COUNTS, _DECLARED_COUNTS) for note in notes)
-
-
-def check_values(matrix: Matrix, genes: np.ndarray, allow_normalized: bool) -> list[str]:
-    """Check the rows numbered in `genes`, a few samples at a time, and return notes."""
+def summarize(matrix: Matrix, genes: np.ndarray) -> Summary:
+    """Go over the rows numbered in `genes`, a few samples at a time, refusing any bad value."""
     totals, largest, filled, fractional = np.zeros((4, len(matrix.samples)))
+    some = np.linspace(0, len(genes) - 1, min(len(genes), _EXCERPT_GENES)).astype(int)
+    excerpt = np.empty((len(some), len(matrix.samples)), np.float32)
     for span in matrix.spans():
         block = matrix.take(span)
         if len(genes) < len(block):
@@ -56,24 +60,29 @@ def check_values(matrix: Matrix, genes: np.ndarray, allow_normalized: bool) -> l
         if not (block.min() >= 0 and largest[span].max() <= _LARGEST_COUNT):
             raise _bad_cell(matrix, block, genes, span.start)
         totals[span] = block.sum(axis=0, dtype=np.float64)
+        excerpt[:, span] = block[some]
         if block.dtype.kind == "f":
             filled[span] = np.count_nonzero(block, axis=0)
             fractional[span] = np.count_nonzero(block != np.rint(block), axis=0)
+    return Summary(len(genes), totals, largest, filled, fractional, excerpt)
 
+
+def check_scale(matrix: Matrix, summary: Summary, allow_normalized: bool) -> list[Note]:
+    """Refuse values that are not on the scale of reads, and note those that may not be."""
+    totals, largest = summary.totals, summary.largest
     used = totals > 0
     notes = []
     if empty := [matrix.samples[at] for at in np.flatnonzero(~used)]:
-        notes.append(f"Every count is zero in {counted(len(empty), 'sample')}: {listed(empty)}.")
-    if not fractional.any():
+        text = f"Every count is zero in {counted(len(empty), 'sample')}: {listed(empty)}."
+        notes.append(Note(text, "empty_samples"))
+    if not summary.fractional.any():
         if len(totals) > 2 and np.ptp(totals) > 0 and np.all(np.abs(totals / 1e6 - 1) < 5e-3):
-            notes.append(
-                "Every sample adds up to about a million. If these are rounded TPM or CPM, "
-                "give the raw counts instead."
-            )
+            text = "Every sample adds up to about a million. If these are rounded TPM or CPM,"
+            notes.append(Note(f"{text} give the raw counts instead.", "doubt"))
         return notes
-    share = fractional[used] / filled[used]
+    share = summary.fractional[used] / summary.filled[used]
     names = [matrix.samples[at] for at in np.flatnonzero(used)]
-    enough = len(genes) >= _FEWEST_GENES_TO_JUDGE
+    enough = summary.n_genes >= _FEWEST_GENES_TO_JUDGE
     reason = _fixed_total(names, totals[used], share, enough)
     if matrix.known_counts:
         return notes + ([_DECLARED_COUNTS] if reason and not allow_normalized else [])
@@ -88,12 +97,30 @@ def check_values(matrix: Matrix, genes: np.ndarray, allow_normalized: bool) -> l
             f"are fractional and the largest is {largest[used][at]:.3g}. Sources add up only on "
             f"the scale of reads, so give the raw counts.{matrix.advice}"
         )
+    if matrix.whole_layer:
+        reason = "X has fractions (if those are estimated counts, pass --layer X)"
+        return notes + normalized_notes(matrix.name, reason, allow_normalized, matrix.advice)
+    if matrix.parsed_elsewhere and largest.max() < 1000:
+        _refuse_misread_thousands(matrix.name, summary.excerpt)
     if enough and np.median(share) > 0.95:
-        notes.append(
-            "Almost no value is a whole number. Estimated counts are fine, but if these are FPKM "
-            "or otherwise scaled, give the raw counts instead."
-        )
+        text = "Almost no value is a whole number. Estimated counts are fine, but if these are FPKM"
+        notes.append(Note(f"{text} or otherwise scaled, give the raw counts instead.", "doubt"))
     return notes
+
+
+def _refuse_misread_thousands(name: str, values: np.ndarray) -> None:
+    """Refuse what pandas or a spreadsheet makes of 1.452 for 1452: nothing then reaches 1000."""
+    fractions = values[values % 1 > 0].astype(float)
+    if min(len(fractions), int(np.count_nonzero(values)) - len(fractions)) < ENOUGH_TO_TELL:
+        return
+    thousandths = np.rint(1000 * fractions)
+    exact = np.abs(1000 * fractions - thousandths).max() < 0.1
+    if exact and fractions.min() > 1 and np.mean(thousandths % 10 > 0) > 0.5:
+        raise InputError(
+            f"{name}: no value reaches 1000, and the fractions, such as {fractions[0]:.3f}, look "
+            "like counts whose thousands separator was read as a decimal point. Give the original "
+            "text file, or if they are fractions, pass --decimal . (decimal='.')."
+        )
 
 
 def _fixed_total(names: list[str], totals: np.ndarray, share: np.ndarray, enough: bool) -> str:

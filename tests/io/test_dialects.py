@@ -12,7 +12,7 @@ import numpy as np
 import openpyxl
 import pandas as pd
 import pytest
-from hypothesis import given
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from bayesops.io import read_counts, read_markers, read_samples
@@ -197,3 +197,43 @@ def test_what_pandas_writes_comes_back(tmp_path_factory, genes, samples, separat
     path = tmp_path_factory.mktemp("table") / "counts"
     frame.to_csv(path, sep=separator, encoding=encoding)
     assert_same(read_counts(path), frame)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_a_last_line_with_no_end_is_noted(put, encoding):
+    content = "gene,A,B\nTP53,700,300\nACTB,100,9"
+    assert "last line has no end" in notes(read_counts(put(content.encode(encoding))))
+    assert notes(read_counts(put(f"{content}\n".encode(encoding)))) == ""
+    assert "no end" in read_samples(put("sample,known_x\na,0.4".encode(encoding))).notes[0]
+
+
+WORDS = ["Zoë", "µg", "é", "€", "腫瘍", "Опухоль", "ß", "°C", "œ", "😀", "É", "s1"]
+
+
+@settings(max_examples=150)
+@given(
+    st.lists(st.sampled_from(WORDS), min_size=1, max_size=3, unique=True),
+    st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32", "cp1252"]),
+)
+def test_short_tables_in_any_script(tmp_path_factory, names, encoding):
+    content = f"gene,{','.join(names)}\nTP53{',605' * len(names)}\n"
+    assume(content.encode(encoding, "replace").decode(encoding) == content)
+    path = tmp_path_factory.getbasetemp() / "script.csv"
+    path.write_bytes(content.encode(encoding))
+    assert read_counts(path).columns.tolist() == names
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+@pytest.mark.parametrize("shift", [0, 1])
+def test_letters_far_into_a_file(put, encoding, shift):
+    start = "gene,a\n" + "".join(f"{at:>1000}x,1\n" for at in range(1044))
+    padding = " " * (2**20 - len(start) - 49 - shift)  # the first megabyte ends among the letters
+    counts = read_counts(put(f"{start}{padding}{'é' * 50},2\n".encode(encoding)))
+    assert counts.index[-1] == "é" * 50
+
+
+@pytest.mark.parametrize("name", ["counts.csv.gz", "counts.xz", "counts.xlsx"])
+def test_the_extension_is_ignored(put, name):
+    content = text(TABLES["counts"]).encode()
+    for stored in (content, bz2.compress(content)):
+        assert_same(read_counts(put(stored, name)), COUNTS)

@@ -201,3 +201,120 @@ def test_streaming_memory_does_not_follow_the_table(put, monkeypatch):
 def test_importing_the_readers_loads_no_sampler():
     code = "import sys, bayesops.io; print({'pymc', 'pytensor', 'numba'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+def test_importing_the_readers_loads_no_format_library():
+    heavy = "{'anndata', 'h5py', 'openpyxl', 'scipy', 'xopen', 'charset_normalizer'}"
+    code = f"import sys, bayesops.io; print({heavy} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+FEATURECOUNTS = "Geneid\tChr\tStart\tEnd\tStrand\tLength"
+WITH_HEADERS = {
+    "entrez": '"","A","B"\n"{x}",700,300\n"{y}",100,900\n',
+    "annotations": "gene,entrezgene,Length (bp),A,B,Total counts\n"
+    "{x},7157,2512,700,300,1000\n{y},60,1812,100,900,1000\n",
+    "fpkm": "gene,A,B,A_FPKM,B normalized\n{x},700,300,1.5,2.5\n{y},100,900,3.5,4.5\n",
+    "statistics": "id,A,B,log2FoldChange,padj\n{x},700,300,-1.5,NA\n{y},100,900,3.5,0.1\n",
+    "row numbers": "Nr,Gen,A,B\n1,G{x},700,300\n2,G{y},100,900\n",
+    "filtered row numbers": ",gene,A,B\n4,G{x},700,300\n9,G{y},100,900\n",
+    "extra attributes": f"{FEATURECOUNTS}\tlevel\tA.bam\tB.bam\n".replace("\t", ",")
+    + "{x},17,1,9,-,9,2,700,300\n{y},7,1,9,-,9,1,100,900\n",
+    "title": "Run 7,,\ngene,A,B\n{x},700,300\n{y},100,900\n",
+}
+
+
+@pytest.mark.parametrize("layout", WITH_HEADERS)
+def test_a_frame_is_read_as_its_file(put, layout):
+    path = put(WITH_HEADERS[layout].format(x=7157, y=60))
+    ids = ["G7157", "G60"] if "row numbers" in layout else ["7157", "60"]
+    expected = pd.DataFrame({"A": [700, 100], "B": [300, 900]}, ids)
+    assert_same(read_counts(path), expected)
+    for options in ({}, {"index_col": 0}, {"dtype": str}):
+        assert_same(read_counts(pd.read_csv(path, **options)), expected)
+
+
+def test_frames_of_pipelines_files(put):
+    frame = pd.read_csv(put(salmon(1.5, 2)), sep="\t")
+    assert read_counts(frame).to_numpy().tolist() == [[1.5], [2]]
+    for content, header in ((STAR, None), (STAR, 0), ("ENSG00000001\t3\nENSG00000002\t4\n", 0)):
+        frame = pd.read_csv(put(content), sep="\t", header=header)
+        assert_refused(lambda f=frame: read_counts(f), "no header", "path")
+
+
+@pytest.mark.parametrize("scaled", ["scaled_estimate", "Anteil"])
+def test_one_count_beside_its_fractions(put, scaled):
+    content = f"gene_id\traw_count\t{scaled}\nTP53|7157\t700.00\t1.2e-05\nACTB|60\t100.00\t0.3\n"
+    counts = read_counts(put(content, "A.genes.results"))
+    assert counts.to_dict() == {"A": {"TP53|7157": 700, "ACTB|60": 100}}
+
+
+def test_htseq_with_several_alignments(put, cohort):
+    table = cohort[["s0", "s1"]].to_csv(sep="\t", header=False)
+    counts = read_counts(put(table + "__no_feature\t5\t6\n", "run.txt"))
+    assert_same(counts, cohort[["s0", "s1"]].set_axis(["run_1", "run_2"], axis=1))
+    versions = "g1\t16\t7\t3\ng2\t13\t1\t9\n__no_feature\t\t5\t6\n"
+    assert read_counts(put(versions)).to_numpy().tolist() == [[7, 3], [1, 9]]
+
+
+@pytest.mark.parametrize("annotations", [0, 250])
+def test_gct_with_row_numbers(put, annotations):
+    head = f"#1.3\n2\t2\t2\t{annotations}\nid\tName\tDescription\tA\tB\n"
+    between = "".join(f"trait{at}\tna\tna\t{at}\t1\n" for at in range(annotations))
+    counts = read_counts(put(f"{head}{between}0\tg1\tTP53\t7\t3\n1\tg2\tACTB\t1\t9\n"))
+    assert counts.to_dict() == {"A": {"g1": 7, "g2": 1}, "B": {"g1": 3, "g2": 9}}
+
+
+def test_an_rsem_folder_with_a_transcript_table(put, tmp_path):
+    for name in "ab":
+        put("gene_id\texpected_count\nG\t3.5\n", f"run/{name}.genes.results")
+    expected, table = {name: {"G": 3.5} for name in "ab"}, {"t1": "G", "t2": "G"}
+    assert read_counts(tmp_path / "run", tx2gene=table).to_dict() == expected
+    for name in "ab":
+        rows = "t1\tG\t1.5\nt2\tG\t2\n"
+        put(f"transcript_id\tgene_id\texpected_count\n{rows}", f"run/{name}.isoforms.results")
+    counts = read_counts(tmp_path / "run", tx2gene=table)
+    assert counts.to_dict() == expected and "2 transcripts into 1 gene" in notes(counts)
+
+
+def test_only_genes_are_read_from_cell_ranger(put, tmp_path):
+    import anndata
+
+    values, types = np.array([[7, 3], [5, 5], [1, 9]]), ["Gene Expression", "Peaks"] * 2
+    mmwrite(tmp_path / "matrix.mtx", sparse.coo_array(values))
+    put("".join(f"f{at}\tx\t{types[at]}\n" for at in range(3)), "features.tsv")
+    put("A\nB\n", "barcodes.tsv")
+    var = pd.DataFrame({"feature_types": types[:3]}, ["f0", "f1", "f2"])
+    for source in (tmp_path, anndata.AnnData(values.T, pd.DataFrame(index=["A", "B"]), var)):
+        counts = read_counts(source)
+        assert counts["A"].to_dict() == {"f0": 7, "f2": 1} and "'f1'" in notes(counts)
+
+
+def test_h5ad_as_other_programs_write_it(tmp_path, cohort):
+    import anndata
+    import h5py
+
+    path, table = tmp_path / "a.h5ad", cohort[:7]
+    anndata.AnnData(table.T, layers={"counts": sparse.csc_matrix(table.T)}).write_h5ad(path)
+    with h5py.File(path, "r+") as file:
+        file["layers/counts"].attrs["encoding-type"] = np.bytes_("csc_matrix")
+        anndata.io.write_elem(file["var"], "_index", pd.Categorical([*table.index[:6], None]))
+    counts = read_counts(path)
+    assert_same(counts, table[:6])
+    assert "(no id)" in notes(counts)
+    with h5py.File(path, "r+") as file:
+        file["layers/counts/indices"][0] = 10**6
+    assert_refused(lambda: read_counts(path), "damaged")
+
+
+def test_fractions_beside_whole_counts_need_a_layer(tmp_path, cohort):
+    import anndata
+
+    data = anndata.AnnData(cohort.T)
+    data.raw = data
+    data.X = (cohort * 1.01).T.to_numpy()
+    data.write_h5ad(tmp_path / "a.h5ad")
+    for source in (data, tmp_path / "a.h5ad", anndata.read_h5ad(tmp_path / "a.h5ad", "r")):
+        assert_refused(lambda s=source: read_counts(s), "--layer raw", "--layer X")
+        assert_same(read_counts(source, layer="raw"), cohort)
+        assert_same(read_counts(source, layer="X"), cohort * 1.01)

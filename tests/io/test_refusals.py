@@ -157,3 +157,9 @@ def test_any_text_is_read_or_refused(tmp_path_factory, content):
         assert read_samples(path).source.index.is_unique
     with contextlib.suppress(InputError):
         assert (read_markers(path) != "").all(axis=None)
+
+
+def test_too_many_columns_are_refused_before_cells_are_looked_at(put, monkeypatch):
+    monkeypatch.setattr("bayesops.io._table.split", None)
+    path = put("gene" + ",s" * 2_000_100 + "\ng" + ",1" * 2_000_100 + "\n")
+    assert_refused(lambda: read_counts(path), "2,000,100", "limit")

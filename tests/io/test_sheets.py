@@ -158,3 +158,39 @@ def test_match_genes(wanted, available, positions):
     assert found.tolist() == positions
     inexact = any(at >= 0 and available[at] != gene for gene, at in zip(wanted, found, strict=True))
     assert bool(remarks) == inexact
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "estimate_x,notes\nN1,normal\nT1,,0,7\nT2,,0,45\n",
+        "estimate_x,notes\nN1,normal,,\nT1,,0,7\nT2,,0.45,fine\n",
+        "estimate_x,notes\nT1,,0,7\nT2,,1,0\n",
+        "estimate_x,age,notes\nN1,normal,,65\nT1,,0,7,58\n",
+        "estimate_x (%),notes\nT1,,70\nT2,,45,5\n",
+        "estimate_x,notes\nT1,,0,7%\n",
+    ],
+)
+def test_unquoted_decimal_commas_are_refused(put, content):
+    assert_refused(lambda: read_samples(put(f"sample,source,{content}")), "decimal comma")
+
+
+@pytest.mark.parametrize(
+    ("content", "values"),
+    [
+        ("known_x,age\nN1,normal,0,65\nT1,,0.7,58\n", [0, 0.7]),
+        ("known_x,age,notes\nN1,normal,0,65,old block\nT1,,0.7,58,\n", [0, 0.7]),
+        ("known_x,batch\nN1,normal,0,1\nT1,x,1,2\n", [0, 1]),
+        ("known_x,known_y\nT1,,0,1\nT2,,1,0\n", [0, 1]),
+        ("known_x (%),batch\nT1,,70,1\nT2,,45,2\n", [0.7, 0.45]),
+        ("known_x (%),age\nT1,,0.5,61\nT2,,45,52\n", [0.005, 0.45]),
+        ("known_x,age\nT1,,0.0,7\n", [0]),
+    ],
+)
+def test_whole_fractions_beside_numbers_are_read(put, content, values):
+    assert read_samples(put(f"sample,source,{content}")).known["x"].tolist() == values
+
+
+def test_a_sheet_passes_through():
+    sheet = sheet_of("a")
+    assert read_samples(sheet) is sheet

@@ -38,3 +38,20 @@ def test_numbers_stay_numbers(tmp_path, name):
 
 def test_a_lost_file(tmp_path):
     assert_refused(lambda: read_written_csv(tmp_path / "a.csv"), "a.csv", "missing")
+
+
+@given(st.lists(st.floats(), min_size=1, max_size=20))
+@example([1.0, -0.0, 1e22, 123456789012345680.0])
+@example([0.1 + 0.2, 0.057383733417660336, 5e-324])
+def test_floats_come_back_exactly(tmp_path_factory, values):
+    path = tmp_path_factory.getbasetemp() / "floats.csv"
+    frame = pd.DataFrame({"mean": values})
+    write_csv(frame, path)
+    pd.testing.assert_frame_equal(read_written_csv(path), frame, check_exact=True)
+
+
+def test_empty_text_and_missing_numbers_stay_apart(tmp_path):
+    frame = pd.DataFrame({"source": ["", ""], "r_hat": np.nan, "by": ["", "001"]})
+    for table in (frame, frame[:0][["source"]]):
+        write_csv(table, tmp_path / "a.csv")
+        pd.testing.assert_frame_equal(read_written_csv(tmp_path / "a.csv"), table)
