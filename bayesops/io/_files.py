@@ -44,9 +44,9 @@ def damage_reported(name: object, what: str, fix: str = "Copy it again.") -> Ite
         raise
     except FileNotFoundError:
         raise InputError(f"{name} does not exist. Check the path.") from None
-    except PermissionError as error:
-        raise InputError(f"{name} cannot be read. Check its permissions.") from error
     except Exception as error:
+        if isinstance(error, OSError) and error.errno:
+            raise InputError(f"{name} cannot be read: {error}. Check the path.") from error
         raise InputError(f"{name} is a truncated or damaged {what} ({error}). {fix}") from error
 
 
@@ -93,7 +93,7 @@ def kind_of(path: Path) -> Literal["text", "xlsx", "hdf5", "mtx"]:
         start = stream.read(512)
         if start.startswith((_ZIP, b"\x89HDF")):
             if stream is not file:
-                raise InputError(f"{path} is compressed twice over. Unpack it first.")
+                raise InputError(f"{path} holds a compressed workbook or h5ad. Unpack it first.")
             return "xlsx" if start.startswith(_ZIP) else "hdf5"
     _refuse_r_data(path, start)
     for magic, advice in _FOREIGN.items():
@@ -157,5 +157,5 @@ def _encoding(path: Path, text: bytes) -> str:
     # Tables are messier than prose, and a few letters of UTF-8 can pass for Windows-1252.
     matches = from_bytes(text, threshold=1.0, cp_isolation=encodings)
     if not matches:
-        raise InputError(f"{path} is binary data, or truncated text. Export it as CSV in UTF-8.")
+        raise InputError(f"{path} is binary data, truncated, or not Unicode. Save it as UTF-8 CSV.")
     return min(matches, key=lambda match: match.encoding != "utf_8").encoding

@@ -32,10 +32,11 @@ def read_frame(frame: pd.DataFrame, options: Options) -> Matrix:
     frame, notes = _with_ids_as_index(frame.infer_objects())
     numeric = _numeric(frame)
     table = FrameTable(frame, _NAME, index=True)
-    table.notes, table.header_is_first = notes, any(numeric)
     if all(numeric):
         table.peek_rows = 20
     first, *names = table.header
+    # pandas may have taken a title for the header, and then finds no column of numbers.
+    table.notes, table.header_is_first = notes, any(numeric) or all(names)
     star = len(names) == 3 and frame.index[0] in STAR_TALLIES
     if (star or is_ensembl(first)) and all(map(is_number, names)):
         raise InputError(f"{_NAME} comes from a file with no header. Pass that file's path.")

@@ -4,6 +4,7 @@ import re
 from collections import Counter, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 
 from bayesops._errors import InputError
 from bayesops.io._labels import are_genes, column_key, is_bam, is_ensembl
@@ -29,7 +30,7 @@ _ROW_NUMBER_HEADERS = ("", "x", "unnamed0", "index", "no", "id")
 _ESTIMATED_COUNTS = ("numreads", "estcounts", "expectedcount")
 _PLAIN_COUNTS = {"count", "counts", "rawcount", "rawcounts", "readcount", "readcounts", "reads"}
 _NORMALIZED = re.compile(r"(tpm|cpm|[fr]pkm(uq)?)(unstranded)?|scaledestimate|normali[sz]edcounts?")
-_UNIT = r"(tpm|cpm|[fr]pkm|normali[sz]ed([ _.]counts?)?)"
+_UNIT = r"(tpm|cpm|[fr]pkm|(?<!non.)(?<!not.)(?<!un.)normali[sz]ed([ _.]counts?)?)"
 _GDC_STRANDS = ("unstranded", "strandedfirst", "strandedsecond")
 
 
@@ -61,7 +62,7 @@ def find_layout(table: Table) -> Layout:
     stated, rows = _without_gct_preamble(table)
     if not rows:
         raise InputError(f"{table.name} is empty. Export or download it again.")
-    filled = [cells for _, cells in rows if sum(map(bool, cells)) > 1]
+    filled = [cells for _, cells in rows if sum(map(bool, cells)) > 1 and not table.header_is_first]
     margin = min((next(at for at, cell in enumerate(row) if cell) for row in filled), default=0)
     layout = _lay_out(table, [(n, cells[margin:]) for n, cells in rows if cells[margin:]], stated)
     layout.width += margin  # a spreadsheet's table may start some columns in
@@ -97,8 +98,10 @@ def _lay_out(table: Table, rows: list[Cells], stated: list[int]) -> Layout:
         row_numbers = id_column == 1 and _numbers_the_rows(keys, cells)
         first_sample = 1 + stated[2] if len(stated) == 4 else int(row_numbers)
         if keys[:6] == ["geneid", "chr", "start", "end", "strand", "length"]:
-            # featureCounts puts --extraAttributes before the alignments.
-            first_sample = next((at for at, cell in enumerate(header) if is_bam(cell)), 6)
+            # featureCounts puts --extraAttributes before the alignments. Unlike counts, they
+            # are never zero.
+            bam = next((at for at, cell in enumerate(header) if is_bam(cell)), 6)
+            first_sample = next((at for at in range(6, bam) if "0" in cells[at]), bam)
         numbers = set(numeric)
         # An empty column with a name is a sample whose counts may be further down.
         complete = not all(map(any, cells)) and not table.peek(rows[-1][0])
@@ -148,7 +151,9 @@ def _without_gct_preamble(table: Table) -> tuple[list[int], list[Cells]]:
         if is_gct and all(size.isdecimal() for size in sizes):
             stated = [int(size) for size in sizes]
             annotations = stated[3] if len(stated) == 4 else 0
-            return stated, [rows[at + 2], *table.peek(rows[at + 2][0] + annotations)]
+            below = (number for number, row in table.rows() if row.strip())
+            last = next(islice(below, at + 2 + annotations, None), rows[-1][0])
+            return stated, [rows[at + 2], *table.peek(last)]
     return [], rows
 
 
@@ -299,10 +304,11 @@ def _numbers_the_rows(keys: list[str], cells: list[list[str]]) -> bool:
 def _choose_quantifier_columns(layout: Layout, keys: list[str], cells: list[list[str]]) -> bool:
     """Pick the counts of salmon, kallisto, RSEM or the GDC, if the header is one of theirs."""
     estimated = [at for at, key in enumerate(keys) if key in _ESTIMATED_COUNTS]
-    counts = [at for at in layout.numeric if keys[at] in _PLAIN_COUNTS]
-    others = [at for at in layout.numeric if at not in counts[:1] and not is_annotation(keys[at])]
-    if not estimated and others and not any(all(map(str.isdecimal, cells[at])) for at in others):
-        estimated = counts  # one sample's count, beside fractions that are derived from it
+    numbers = [at for at in layout.numeric if not is_annotation(keys[at])]
+    whole = [at for at in numbers if not re.search(r"[.,]\d*[1-9]|e-", " ".join(cells[at]))]
+    if not estimated and len(numbers) > len(whole) == 1 and "count" in keys[whole[0]]:
+        # One sample's count, beside fractions that are derived from it.
+        estimated = [at for at in whole if keys[at] in _PLAIN_COUNTS]
     if all(key in keys for key in _GDC_STRANDS):
         layout.columns = [keys.index(key) for key in _GDC_STRANDS]
         layout.by_strand = True

@@ -91,15 +91,16 @@ class TextTable(Table):
         for number, line in lines:
             if line.startswith(("```", "\x1a")) or (number == 1 and _SEP_LINE.fullmatch(line)):
                 continue
-            unpaired = '"' in line and line.count('"') % 2
-            if '"' not in line or (unpaired and line[0] == "#"):
+            if '"' not in line:
                 yield number, _tabbed(line, separator)
                 continue
             # Only labels are quoted as a rule, so the numbers after the last quote skip the reader.
-            end = -1 if unpaired else line.find(separator, line.rfind('"'))
+            end = -1 if line.count('"') % 2 else line.find(separator, line.rfind('"'))
             start.append(line if end < 0 else line[:end])
+            # A comment ends with its line, whatever quotes it holds.
+            record = csv.reader([start.pop()], reader.dialect) if line[0] == "#" else reader
             try:
-                cells = [cell.replace("\t", " ") for cell in next(reader)]
+                cells = [cell.replace("\t", " ") for cell in next(record)]
             except csv.Error:
                 raise InputError(
                     f'{self.name}, line {number}: a quote (") opens and never closes. Remove it, '

@@ -84,6 +84,7 @@ DIALECTS = {
     "title": lambda rows: "Run 7, second try\n\n" + text(rows),
     "padded title": lambda rows: text([["Run 7", "", ""], ["", "", ""], *rows], ";"),
     "comment": lambda rows: '# made with "a tool\n' + text(rows),
+    "comment with quotes": lambda rows: '# a 5" dish,"b\n' + text(rows),
     "hash header": lambda rows: "#" + text(rows),
     "sep line": lambda rows: "sep=;\n" + text(rows, ";"),
     "empty rows": lambda rows: text([rows[0], [], rows[1], ["", ""], [" "], *rows[2:], []]),

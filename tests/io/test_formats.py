@@ -147,6 +147,7 @@ def test_frames(cohort):
     untidy = cohort.astype({"s0": str, "s1": "Int64"}).assign(symbol="x", length=5)
     assert_same(read_counts(untidy.reset_index(names="gene")), cohort)
     assert read_counts(cohort.reset_index(drop=True)).index[1] == "1"
+    assert_refused(lambda: read_counts(cohort.set_axis([""] * 300)), "no gene ids")
     untidy.loc["g5", "s0"] = "many"
     assert_refused(lambda: read_counts(untidy), "'g5'", "'s0'", "'many'")
 
