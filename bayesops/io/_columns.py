@@ -32,14 +32,15 @@ def read_small_table(
         table = FrameTable(source, f"the {topic} table", index=labelled and not repeated)
     elif (kind := _files.kind_of(path := _files.as_path(source, f"the {topic} table"))) == "xlsx":
         option = "--samples-worksheet, or in Python pass it as a DataFrame" * (topic == "sample")
-        table = open_worksheet(path, worksheet, narrow, option, small=True)
+        table = open_worksheet(path, worksheet, narrow, option, _limits.MAX_SMALL_TABLE_BYTES)
     elif kind == "text":
         table = TextTable(path, _limits.MAX_SMALL_TABLE_BYTES)
     else:
         raise InputError(f"{path} holds a matrix, not a {topic} table. Check the arguments.")
     if worksheet is not None and not isinstance(table, Worksheet):
         raise InputError(f"{table.name} is not a workbook. Leave out the worksheet's name.")
-    if not (rows := table.split(table.rows())):
+    rows = table.split(table.rows_as_shown() if isinstance(table, Worksheet) else table.rows())
+    if not rows:
         raise InputError(f"{table.name} is empty. Export or download it again.")
     return table, rows
 

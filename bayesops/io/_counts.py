@@ -219,7 +219,8 @@ def _read_file(path: Path, sample: str, options: Options) -> Matrix:
     if kind == "text":
         return read_count_table(TextTable(path, _limits.MAX_TEXT_BYTES), sample, options)
     option = "--worksheet (worksheet=)"
-    sheet = open_worksheet(path, options.worksheet, count_worksheets, option, small=False)
+    limit = _limits.MAX_WORKBOOK_BYTES
+    sheet = open_worksheet(path, options.worksheet, count_worksheets, option, limit)
     return read_count_table(sheet, sample, options)
 
 

@@ -3,10 +3,11 @@
 import re
 import warnings
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from io import BytesIO
 from pathlib import Path
 from typing import TYPE_CHECKING
+from xml.etree.ElementTree import parse
 
 from bayesops._errors import InputError
 from bayesops.io import _limits
@@ -15,39 +16,48 @@ from bayesops.io._notes import Note, left_out, listed
 from bayesops.io._table import Row, Table, join
 
 if TYPE_CHECKING:
-    from openpyxl.cell import Cell
-    from openpyxl.worksheet.worksheet import Worksheet as OpenpyxlSheet
+    from openpyxl.cell.read_only import ReadOnlyCell
+    from openpyxl.worksheet._read_only import ReadOnlyWorksheet
 
+_MERGED = "{*}mergeCells/{*}mergeCell"
 _SAVE_AGAIN = "Save it again as .xlsx or CSV."
 
 
 class Worksheet(Table):
-    """`as_shown` repeats merged cells down their rows, and writes percent cells as `70%`."""
-
-    def __init__(self, path: Path, sheet: "OpenpyxlSheet", *, as_shown: bool) -> None:
+    def __init__(self, path: Path, sheet: "ReadOnlyWorksheet") -> None:
         self.name, self.title, self.notes = str(path), sheet.title, list[Note]()
-        self._sheet, self._as_shown = sheet, as_shown
-        if as_shown:
-            _limits.check_shape(self.name, sheet.max_row, sheet.max_column)
-            for merged in list(sheet.merged_cells.ranges):
-                sheet.unmerge_cells(merged.coord)
-                top = sheet.cell(merged.min_row, merged.min_col)
-                for row in range(merged.min_row + 1, merged.max_row + 1):
-                    sheet.cell(row, merged.min_col, top.value).number_format = top.number_format
-        else:
-            sheet.reset_dimensions()  # a workbook's own statement of its size is often wrong
+        self._sheet = sheet
+        sheet.reset_dimensions()  # a workbook's own statement of its size is often wrong
 
     def rows(self, decimal: str = "") -> Iterator[Row]:
+        return self._joined(self._sheet.values, decimal)
+
+    def rows_as_shown(self) -> Iterator[Row]:
+        """The rows with merged cells repeated downwards, and percent cells as `70%`."""
+        return self._joined(self._shown_values(), "")
+
+    def _joined(self, rows: Iterable[Sequence[object]], decimal: str) -> Iterator[Row]:
         width = 0
         with damage_reported(self.name, "workbook", _SAVE_AGAIN):
-            for number, row in enumerate(self._sheet.iter_rows(values_only=not self._as_shown), 1):
+            for number, row in enumerate(rows, 1):
                 width = max(width, len(row))
                 _limits.check_shape(self.name, number, width)
-                text = join(map(_shown, row) if self._as_shown else row, decimal)
-                yield number, text + "\t" * (width - max(len(row), 1))
+                yield number, join(row, decimal) + "\t" * (width - max(len(row), 1))
+
+    def _shown_values(self) -> Iterator[list[object]]:
+        from openpyxl.utils import range_boundaries
+
+        # openpyxl tells of merged cells only if it loads every worksheet, large counts included.
+        with self._sheet._get_source() as xml:
+            merged = [range_boundaries(e.attrib["ref"]) for e in parse(xml).iterfind(_MERGED)]
+        above: dict[int, object] = {}
+        for number, row in enumerate(self._sheet.rows, 1):
+            repeated = {at: above.get(at) for at, top, _, end in merged if top < number <= end}
+            above = dict(enumerate(map(_shown, row), 1)) | repeated
+            yield [above.get(at) for at in range(1, max(above, default=0) + 1)]
 
 
-def _shown(cell: "Cell") -> object:
+def _shown(cell: "ReadOnlyCell") -> object:
     if cell.data_type != "n" or cell.value is None or "%" not in cell.number_format:
         return cell.value
     # A percent sign that is quoted or escaped is shown without scaling the number.
@@ -60,31 +70,26 @@ def open_worksheet(
     title: str | None,
     narrow: Callable[[list[Worksheet]], list[Worksheet]],
     option: str,
-    *,
-    small: bool,
+    max_bytes: int,
 ) -> Worksheet:
-    """The worksheet with that title, or else the only one that `narrow` leaves.
-
-    A small workbook is loaded whole, since only then does openpyxl tell of merged cells.
-    """
+    """The worksheet with that title, or else the only one that `narrow` leaves."""
     import openpyxl
 
-    limit = _limits.MAX_SMALL_TABLE_BYTES if small else _limits.MAX_WORKBOOK_BYTES
     with damage_reported(path, "workbook", _SAVE_AGAIN), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # about styles and other things never read
         with zipfile.ZipFile(path) as archive:  # it never unpacks more than a member declares
             unpacked = sum(member.file_size for member in archive.infolist())
-        _limits.check_unpacked(str(path), unpacked, path.stat().st_size, limit)
-        book = openpyxl.load_workbook(BytesIO(path.read_bytes()), not small, data_only=True)
+        _limits.check_unpacked(str(path), unpacked, path.stat().st_size, max_bytes)
+        book = openpyxl.load_workbook(BytesIO(path.read_bytes()), read_only=True, data_only=True)
     if title is not None:
         for sheet in book.worksheets:
             if sheet.title.strip().casefold() == str(title).strip().casefold():
-                return Worksheet(path, sheet, as_shown=small)
+                return Worksheet(path, sheet)
         raise InputError(
             f"{path} has no worksheet {title!r}. Name one of {listed(book.sheetnames, 20)}."
         )
     visible = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
-    sheets = [Worksheet(path, sheet, as_shown=small) for sheet in visible or book.worksheets]
+    sheets = [Worksheet(path, sheet) for sheet in visible or book.worksheets]
     filled = [sheet for sheet in sheets if len(sheets) == 1 or sheet.peek()] or sheets[:1]
     chosen, *rivals = filled if len(filled) == 1 else narrow(filled) or filled[:1]
     if rivals:
