@@ -47,6 +47,8 @@ _reading = _options(
     ),
     click.option("--layer", metavar="NAME", help="The layer of an h5ad file that holds counts."),
     click.option("--allow-normalized", is_flag=True, help="Go on with TPM or CPM."),
+    click.option("--decimal", type=click.Choice([".", ","]), help="The counts' decimal mark."),
+    click.option("--worksheet", metavar="NAME", help="The worksheet that holds the counts."),
 )
 _fitting = _options(
     click.option(
@@ -91,10 +93,11 @@ def _fit(
     truth: Any = None,
     **options: Any,
 ) -> None:
-    from bayesops import _terminal
+    from bayesops import _terminal, io
     from bayesops.deconvolution.output.folders import check_destination
 
     check_destination(output, force)
+    sheet = io.read_samples(sheet, worksheet=options.pop("samples_worksheet", None))
 
     from bayesops.deconvolution.fit import deconvolve
 
@@ -112,6 +115,7 @@ def _commands() -> None:
 @_commands.command()
 @click.argument("counts", nargs=-1, required=True)
 @click.option("--samples", "sheet", required=True, metavar="SHEET", help="The sample sheet.")
+@click.option("--samples-worksheet", metavar="NAME", help="The worksheet that holds the sheet.")
 @_output
 @click.option("--unknown", metavar="NAME", help="A source without pure samples, such as tumor.")
 @click.option("--markers", metavar="FILE|human", help="Sources defined by marker genes.")
