@@ -7,9 +7,9 @@ from ._version import __version__ as __version__
 from .deconvolution.apply import apply as apply
 from .deconvolution.fit import deconvolution_model as deconvolution_model
 from .deconvolution.fit import deconvolve as deconvolve
+from .deconvolution.output.loading import load as load
 from .deconvolution.output.result import Deconvolution as Deconvolution
 from .deconvolution.output.result import Scores as Scores
-from .deconvolution.output.result import load as load
 from .distributions.count_mixture import MixtureMultinomial as MixtureMultinomial
 from .distributions.count_mixture import MixtureNegativeBinomial as MixtureNegativeBinomial
 from .distributions.gaussian_mixture import GaussianMixture as GaussianMixture

@@ -38,7 +38,7 @@ def show(result: Any, output: str, truth: Any = None) -> None:
     console = Console(soft_wrap=True, highlight=False)
     if not console.is_terminal:
         console.width = 400
-    for note in result.run["notes"]:
+    for note in filter(None, [*result.run["notes"], result._font_note]):
         console.print(_plain(f"Note: {note}", "dim"))
     console.print(_table(result.proportions, truth), soft_wrap=False)
     if truth is not None:

@@ -57,7 +57,9 @@ _fitting = _options(
         help="laplace and advi are quick and approximate.  [default: nuts]",
     ),
     click.option("--genes", "n_genes", type=int, help="Genes to fit.  [default: 600]"),
-    click.option("--draws", type=int, help="Draws for each chain.  [default: until converged, up to 1000]"),
+    click.option(
+        "--draws", type=int, help="Draws for each chain.  [default: until converged, up to 1000]"
+    ),
     click.option("--tune", type=int, help="Tuning steps for each chain.  [default: 100]"),
     click.option("--chains", type=int, help="[default: 4]"),
     click.option(
@@ -190,7 +192,9 @@ def main() -> None:
     try:
         _commands()
     except (InputError, DeviceError, OSError, MemoryError) as error:
-        click.echo(f"Error: {_OUT_OF_MEMORY if isinstance(error, MemoryError) else error}", err=True)
+        click.echo(
+            f"Error: {_OUT_OF_MEMORY if isinstance(error, MemoryError) else error}", err=True
+        )
         sys.exit(_BAD_INPUT if isinstance(error, InputError) else _FAILURE)
     finally:
         gc.freeze()  # or Python would spend half a second on them as it exits

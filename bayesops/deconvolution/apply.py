@@ -15,7 +15,8 @@ from bayesops.deconvolution.analysis.new_samples import reference_from, score_sa
 from bayesops.deconvolution.inference import cluster
 from bayesops.deconvolution.options import seed_from, whole_number
 from bayesops.deconvolution.output import record
-from bayesops.deconvolution.output.result import Deconvolution, Scores, read_result
+from bayesops.deconvolution.output.loading import read_result
+from bayesops.deconvolution.output.result import Deconvolution, Scores
 from bayesops.deconvolution.progress import Reporter
 
 _LEAST_GENE_OVERLAP = 0.8

@@ -76,7 +76,10 @@ def assemble(
     """Read whatever is still a file, and refuse a cohort that cannot be fitted."""
     sheet = io.read_samples(samples)  # a bad sheet is refused before large counts are read
     table, sheet = io.align_samples(io.read_counts(counts, **reading), sheet)
-    files = [*table.attrs.get("files", ()), *([] if isinstance(samples, pd.DataFrame) else [sheet.name])]
+    files = [
+        *table.attrs.get("files", ()),
+        *([] if isinstance(samples, pd.DataFrame) else [sheet.name]),
+    ]
     notes = [*table.attrs.get("notes", ()), *sheet.notes]
     counts_name = str(files[0]) if table.attrs.get("files") else "The counts"
     if not (sheet.source == "").any():

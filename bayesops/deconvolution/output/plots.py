@@ -7,6 +7,8 @@ import numpy as np
 from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
 
+from bayesops.deconvolution.output.fonts import drawable
+
 _NAMED_UP_TO = 40
 _LONGEST_LABEL = 30
 _COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#555555")
@@ -18,7 +20,7 @@ def _text(label: object) -> str:
     text, half = str(label), _LONGEST_LABEL // 2
     if len(text) > _LONGEST_LABEL:
         text = f"{text[: half - 1]}…{text[-half:]}"
-    return text.replace("$", r"\$")
+    return drawable(text).replace("$", r"\$")
 
 
 def _colour(position: int) -> str:

@@ -13,8 +13,9 @@ import numpy as np
 
 from bayesops._errors import InputError
 from bayesops._version import __version__
+from bayesops.deconvolution.output import checksums
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 NAME = "run.json"
 _PACKAGES = ("pymc", "pytensor", "nutpie", "numba", "numpy", "scipy", "arviz")
 
@@ -26,9 +27,7 @@ def new_record(
     inputs = []
     for path in map(Path, files):
         if path.is_file():  # a pipe cannot be read again
-            with path.open("rb") as stream:
-                digest = hashlib.file_digest(stream, "sha256").hexdigest()
-            inputs.append({"path": str(path), "sha256": digest})
+            inputs.append({"path": str(path), "sha256": checksums.sha256_of(path)})
     return {
         "producer": "bayesops",
         "format_version": FORMAT_VERSION,
@@ -56,9 +55,10 @@ def checksum(array: np.ndarray) -> str:
 
 
 def write_record(record: dict[str, Any], folder: Path) -> None:
-    """Comes last, and lists the folder's files."""
+    """Comes last, and lists the folder's files with their checksums."""
     files = sorted({NAME, *(path.name for path in folder.iterdir())})
-    (folder / NAME).write_text(json.dumps(record | {"files": files}, indent=2) + "\n", "utf-8")
+    sealed = checksums.sealed(record | {"files": files}, folder)
+    (folder / NAME).write_text(json.dumps(sealed, indent=2) + "\n", "utf-8")
 
 
 def read_record(folder: Path) -> dict[str, Any]:
@@ -68,7 +68,7 @@ def read_record(folder: Path) -> dict[str, Any]:
         record = None
     if not isinstance(record, dict) or record.get("producer") != "bayesops":
         raise InputError(
-            f"{folder} is not a result of bayesops: it has no readable {NAME} from it. "
+            f"{folder} is not a result of bayesops, or its {NAME} is missing or damaged. "
             "Give the folder that `bayesops deconvolve` or `result.save` wrote."
         )
     return record

@@ -48,6 +48,7 @@ def render_report(result: Any, proportions_png: bytes) -> str:
     )
     return environment.get_template("report.html").render(
         run=result.run,
+        font_note=result._font_note,
         genes=len(design.genes),
         all_genes=result.expression.sizes["gene"],
         sources=sources,

@@ -1,5 +1,6 @@
 """What `deconvolve` and `apply` return, and how it is saved and loaded."""
 
+import logging
 import os
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -10,7 +11,6 @@ import pandas as pd
 import xarray as xr
 
 from bayesops import io
-from bayesops._errors import InputError
 from bayesops.deconvolution.inputs.design import Design
 from bayesops.deconvolution.model.specification import Specification
 from bayesops.deconvolution.output import design_group, folders, record
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     import pymc as pm
     from matplotlib.figure import Figure
 
+_log = logging.getLogger("bayesops.deconvolution")
 _COMPRESSED = {"compression": "gzip", "compression_opts": 1, "shuffle": True}
 
 
@@ -70,11 +71,25 @@ class Scores:
         """Each sample's fit score, with the outliers named."""
         return self._plot("fit")
 
+    @property
+    def _names(self) -> list[str]:
+        return [*self.fit["sample"], *self.proportions["source"].unique()]
+
+    @cached_property
+    def _font_note(self) -> str | None:
+        """It is logged when it is first asked for."""
+        from bayesops.deconvolution.output import fonts
+
+        if note := fonts.note_on(self._names):
+            _log.warning(note)
+        return note
+
     def _plot(self, name: str) -> "Figure":
         import matplotlib.pyplot as plt
 
         from bayesops.deconvolution.output import plots
 
+        _ = self._font_note
         return plots.draw(name, self, plt.figure())
 
     def save(self, folder: str | os.PathLike[str], *, force: bool = False) -> None:
@@ -89,6 +104,7 @@ class Scores:
     def _write(self, folder: Path) -> None:
         from bayesops.deconvolution.output import plots
 
+        _ = self._font_note
         io.write_csv(self.proportions, folder / "proportions.csv")
         io.write_csv(self.fit, folder / "fit.csv")
         (folder / "proportions.png").write_bytes(plots.as_png("proportions", self))
@@ -128,6 +144,10 @@ class Deconvolution(Scores):
     @property
     def _design(self) -> Design:
         return self._specification.design
+
+    @property
+    def _names(self) -> list[str]:
+        return [*super()._names, *self.signature_genes()["gene"]]
 
     @property
     def model(self) -> "pm.Model":
@@ -173,41 +193,3 @@ class Deconvolution(Scores):
         )
         report = render_report(self, (folder / "proportions.png").read_bytes())
         (folder / "report.html").write_text(report, "utf-8")
-
-
-def load(folder: str | os.PathLike[str]) -> Any:
-    """Read a saved result: a `Deconvolution`, or `Scores` if `apply` wrote it."""
-    return read_result(folder, with_expression=True)
-
-
-def read_result(folder: str | os.PathLike[str], with_expression: bool) -> Scores:
-    folder = Path(folder).expanduser()
-    run = record.read_record(folder)
-    version = run.get("format_version")
-    if not isinstance(version, int) or version > record.FORMAT_VERSION:
-        raise InputError(
-            f"{folder} has format version {version}, and this bayesops reads up to version "
-            f"{record.FORMAT_VERSION}. Upgrade bayesops to open it."
-        )
-    run.pop("files", None)
-
-    def read(name: str, reader: Any = io.read_written_csv, **options: Any) -> Any:
-        try:
-            return reader(folder / name, **options)
-        except (OSError, ValueError) as error:
-            raise InputError(
-                f"{folder / name} is missing or damaged ({error}). Copy the whole folder again."
-            ) from error
-
-    tables = read("proportions.csv"), read("fit.csv")
-    if run["kind"] == "scores":
-        return Scores(*tables, run)
-    return Deconvolution(
-        *tables,
-        run,
-        idata=read("posterior.nc", xr.load_datatree, engine="h5netcdf"),
-        profiles=read("profiles.csv"),
-        expression=read("expression.nc", xr.load_dataarray, engine="h5netcdf")
-        if with_expression
-        else xr.DataArray(),
-    )

@@ -1,0 +1,114 @@
+"""Read a saved result, and refuse one that is damaged or was edited."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import xarray as xr
+
+from bayesops import io
+from bayesops._errors import InputError
+from bayesops.deconvolution.output import checksums, consistency, record
+from bayesops.deconvolution.output.result import Deconvolution, Scores
+
+_SENTENCES = ("unit", "scale", "convergence")
+
+
+@contextmanager
+def _blaming(path: Path) -> Iterator[Path]:
+    try:
+        yield path
+    except (InputError, MemoryError):
+        raise
+    except Exception as error:  # h5py, xarray and pandas raise all kinds on damaged bytes
+        cause = "it is not there" if not path.exists() else str(error).partition("\n")[0]
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else cause
+        raise checksums.damaged(path, cause or type(error).__name__) from error
+
+
+def _read_run(folder: Path) -> dict[str, Any]:
+    run = record.read_record(folder)
+    version = run.get("format_version")
+    if isinstance(version, int) and version > record.FORMAT_VERSION:
+        raise InputError(
+            f"{folder} has format version {version}, and this bayesops reads up to version "
+            f"{record.FORMAT_VERSION}. Upgrade bayesops to open it."
+        )
+    with _blaming(folder / record.NAME) as path:
+        run = checksums.verified(run, path)
+        expected = dict.fromkeys(_SENTENCES, str) | {
+            "seed": int,
+            "options": dict,
+            "warnings": list,
+            "notes": list,
+        }
+        if run["kind"] == "deconvolution":
+            expected |= {"converged": bool, "counts_sha256": str}
+        elif run["kind"] != "scores":
+            raise ValueError(f"{run['kind']!r} is no kind of result")
+        for name, kind in expected.items():
+            if not isinstance(run[name], kind):
+                raise ValueError(f"{name} is {run[name]!r}")
+    run.pop("files", None)
+    return run
+
+
+def load(folder: str | os.PathLike[str]) -> Any:
+    """Read a saved result: a `Deconvolution`, or `Scores` if `apply` wrote it.
+
+    Raises
+    ------
+    InputError
+        If a file is missing, damaged or edited. The message names it.
+    """
+    return read_result(folder, with_expression=True)
+
+
+def read_result(folder: str | os.PathLike[str], with_expression: bool) -> Scores:
+    folder = Path(folder).expanduser()
+    run, tables = _read_run(folder), {}
+    for name in ("proportions", "fit", "profiles")[: 2 if run["kind"] == "scores" else 3]:
+        with _blaming(folder / f"{name}.csv") as path:
+            tables[name] = io.read_written_csv(path)
+    if run["kind"] == "scores":
+        result = Scores(**tables, run=run)
+    else:
+        with _blaming(folder / "posterior.nc") as path:
+            idata = xr.load_datatree(path, engine="h5netcdf")
+        with _blaming(folder / "expression.nc") as path:
+            expression = (
+                xr.load_dataarray(path, engine="h5netcdf") if with_expression else xr.DataArray()
+            )
+        result = Deconvolution(**tables, run=run, idata=idata, expression=expression)
+    if run["format_version"] == 1:
+        _check_format_1(result, folder, with_expression)
+    return result
+
+
+def _check_format_1(result: Scores, folder: Path, with_expression: bool) -> None:
+    if not isinstance(result, Deconvolution):
+        # With only two tables, the one with fewer samples has lost some.
+        with _blaming(folder / "fit.csv"):
+            samples = pd.Index(result.fit["sample"])
+        with _blaming(folder / "proportions.csv"):
+            samples = max(samples, pd.Index(result.proportions["sample"].unique()), key=len)
+            consistency.check_proportions(result.proportions, samples, None)
+        with _blaming(folder / "fit.csv"):
+            consistency.check_fit(result.fit, samples)
+        return
+    with _blaming(folder / "posterior.nc"):
+        specification = consistency.check_posterior(result.idata)
+    design, draws = specification.design, result.idata["posterior"]["proportion"]
+    with _blaming(folder / "proportions.csv"):
+        consistency.check_proportions(result.proportions, design.mixtures, draws)
+    with _blaming(folder / "fit.csv"):
+        consistency.check_fit(result.fit, design.samples)
+    if with_expression:
+        with _blaming(folder / "expression.nc"):
+            consistency.check_expression(result.expression, specification)
+        with _blaming(folder / "profiles.csv"):
+            genes = result.expression["gene"].to_numpy()
+            consistency.check_profiles(result.profiles, genes, design.sources)
