@@ -11,7 +11,7 @@ import pickle
 import sys
 import threading
 import uuid
-from collections.abc import Callable
+from contextlib import suppress
 from functools import cache, partial
 from importlib.metadata import version
 from pathlib import Path
@@ -22,6 +22,7 @@ import numpy as np
 import pytensor
 
 from bayesops._caches import cache_folder, read_cached, write_cached
+from bayesops.deconvolution.inference.target import Density
 from bayesops.deconvolution.model.density import Values
 from bayesops.deconvolution.model.specification import COUNT_VARIABLES, Specification, map_arrays
 from bayesops.ops._machine_code import MachineCode, processor
@@ -56,7 +57,7 @@ class _Function(NamedTuple):
 
 
 _loaded: dict[str, _Function] = {}
-_extension: dict[uuid.UUID, Callable[[Values], tuple[float, Values]]] = {}  # the latest one
+_extension: dict[uuid.UUID, Density] = {}  # the latest one
 
 
 @cache
@@ -82,8 +83,7 @@ def _compile(part: Part, device: str, specification: Specification) -> _Function
     from bayesops.deconvolution.model.pymc_model import build_model
 
     with pytensor.config.change_flags(floatX="float64"):
-        names = [name for name in specification.data.priors]
-        model = build_model(specification, device, names)
+        model = build_model(specification, device, list(specification.data.priors))
         terms = graphs.count_terms(model) if part == "counts" else graphs.other_terms(model)
         terms = [term for term in terms if term.name != "scatter_noise"]  # it is drawn afterwards
         code, free, shared = graphs.compile_terms(model, terms, checked=False)
@@ -99,8 +99,9 @@ def _read_entry(key: str) -> bytes | None:
 def _write_entry(key: str, function: _Function) -> None:
     folder, content = cache_folder("models"), pickle.dumps((function.code.dumps(), *function[1:]))
     write_cached(folder / key, key.encode() + content)
-    for old in sorted(folder.iterdir(), key=lambda path: path.stat().st_mtime)[:-_MOST_ENTRIES]:
-        old.unlink(missing_ok=True)
+    with suppress(FileNotFoundError):  # another process may be tidying too
+        for old in sorted(folder.iterdir(), key=lambda path: path.stat().st_mtime)[:-_MOST_ENTRIES]:
+            old.unlink()
 
 
 def _function(part: Part, device: str, specification: Specification) -> _Function:
@@ -134,9 +135,12 @@ class CompiledDensity:
     ) -> None:
         self._specification, self._device, self._extended = specification, device, extended
         self._identity = uuid.uuid4()
-        measured = specification.design.has_anchors or specification.design.has_estimates
-        self._parts: list[Part] = ["counts", "scale"] if measured and not extended else ["counts"]
-        self._terms: list[Callable[[Values], tuple[float, Values]]] = []
+        self._parts: list[Part] = (
+            ["counts", "scale"]
+            if specification.design.has_measurements and not extended
+            else ["counts"]
+        )
+        self._terms: list[Density] = []
         # The scale's code has variables that this cohort may lack. They have no effect.
         self._unused = {n: np.zeros(specification.shape_of(n)) for n in specification.data.priors}
 
@@ -151,11 +155,11 @@ class CompiledDensity:
     def _arrays(self) -> dict[str, np.ndarray]:
         arrays = {dim: np.array(len(labels)) for dim, labels in self._specification.coords.items()}
         map_arrays(arrays.__setitem__, self._specification.data)
-        for name in ("observed_counts", "dispersion") if self._extended else ():
-            arrays[name] = self._extended[name].get_value()
+        if self._extended:  # it may have set other data
+            arrays |= {n: self._extended[n].get_value() for n in ("observed_counts", "dispersion")}
         return {name: np.asarray(array, order="C") for name, array in arrays.items()}
 
-    def _extension_term(self) -> Callable[[Values], tuple[float, Values]]:
+    def _extension_term(self) -> Density:
         from bayesops.deconvolution.inference import graphs
 
         if self._identity not in _extension:
@@ -166,7 +170,7 @@ class CompiledDensity:
             _extension[self._identity] = partial(_evaluate, code, free, arrays)
         return _extension[self._identity]
 
-    def load(self) -> None:
+    def _load(self) -> None:
         with _compiling:
             if self._terms:
                 return
@@ -178,7 +182,7 @@ class CompiledDensity:
 
     def __call__(self, values: Values) -> tuple[float, Values]:
         if not self._terms:
-            self.load()
+            self._load()
         logp, gradient = self._terms[0](values)
         for term in self._terms[1:] if len(values) > len(COUNT_VARIABLES) else ():
             value, slopes = term(self._unused | values)

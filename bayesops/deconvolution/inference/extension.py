@@ -10,7 +10,6 @@ import pytensor.tensor as pt
 from pytensor.graph import vectorize_graph
 
 from bayesops._errors import InputError
-from bayesops.deconvolution.inference.compiled import CompiledDensity
 from bayesops.deconvolution.inference.target import Target, numpy_target
 from bayesops.deconvolution.model.density import Values
 from bayesops.deconvolution.model.pymc_model import build_model
@@ -41,9 +40,9 @@ class Extension:
             for rv in model.free_RVs
             if rv.name not in original
         }
+        # Its density is still to be replaced, by one that has the added terms.
         self.target: Target = replace(
             target,
-            log_density=CompiledDensity(specification, device, model),
             centre=target.centre | added,
             sds=target.sds
             | {name: np.full(value.shape, _FIRST_SD) for name, value in added.items()},

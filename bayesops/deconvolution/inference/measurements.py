@@ -46,9 +46,13 @@ def _regression(specification: Specification, whitening: Whitening, kind: str) -
         if np.abs(step).max() < _TOLERANCE:
             break
         mode += step / max(np.abs(step).max() / _LONGEST_STEP, 1)
-    scatter = (
-        (layout.slices["scatter"].start, *priors.SCATTER.mode_and_sd()) if kind == "known" else None
-    )
+    scatter = None
+    if kind == "known":
+        scatter = (
+            layout.slices["scatter"].start,
+            float(priors.SCATTER.mu),
+            float(priors.SCATTER.sigma),
+        )
     typical = np.sqrt(np.mean(sigma**2))
     return Regression(
         right @ span,

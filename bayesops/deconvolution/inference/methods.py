@@ -29,19 +29,26 @@ class Inference(NamedTuple):
 
 
 def _compiled_target(
-    specification: Specification, device: str, extend: "Callable[[pm.Model], object] | None"
+    specification: Specification,
+    device: str,
+    extend: "Callable[[pm.Model], object] | None",
+    reporter: Reporter | None,
 ) -> tuple[Target, Recorder]:
+    """With no `reporter`, compiling is left to the cluster."""
+    from bayesops.deconvolution.inference.compiled import CompiledDensity
+
+    extension = None
     if extend is not None:
         from bayesops.deconvolution.inference.extension import Extension
 
         extension = Extension(specification, device, extend)
-        return extension.target, Recorder(specification, extension)
-    from bayesops.deconvolution.inference.compiled import CompiledDensity
-
-    target = replace(
-        numpy_target(specification), log_density=CompiledDensity(specification, device)
-    )
-    return target, Recorder(specification, None)
+    density = CompiledDensity(specification, device, extension.model if extension else None)
+    target = extension.target if extension else numpy_target(specification)
+    if reporter:
+        remark = "about a minute" if density.needs_compiling else "already done"
+        with reporter.task(f"Compiling ({remark})"):
+            density(target.centre)
+    return replace(target, log_density=density), Recorder(specification, extension)
 
 
 def _whitening(
@@ -65,13 +72,8 @@ def infer(
     if settings.method == "laplace" and extend is None and device == "cpu":
         target, recorder = numpy_target(specification), Recorder(specification, None)
     else:
-        target, recorder = _compiled_target(specification, device, extend)
-        if client is None:
-            first = target.log_density.needs_compiling  # type: ignore[attr-defined]
-            with reporter.task(
-                "Compiling (about a minute)" if first else "Compiling (already done)"
-            ):
-                target.log_density(target.centre)
+        here = reporter if client is None else None
+        target, recorder = _compiled_target(specification, device, extend, here)
     rng, density = np.random.default_rng([settings.seed, 0]), target.log_density
     whitening, departure = _whitening(target, rng, client, reporter), None
     if settings.method == "nuts":

@@ -67,21 +67,26 @@ def _step_for(target_accept: float, step_size: float, acceptance: float) -> floa
     return step_size * math.sqrt(erfcinv(target_accept) / erfcinv(np.clip(acceptance, 0.01, 0.995)))
 
 
-def _stretch(
-    density: Density,
-    whitening: Whitening,
-    trajectory: Trajectory,
-    length: int,
-    start: np.ndarray,
-    seed: int,
-    stop: threading.Event | None = None,
-) -> Stretch:
-    def log_density(white: np.ndarray) -> tuple[float, np.ndarray]:
-        if stop and stop.is_set():
-            raise InterruptedError
-        return whitening.log_density(density, white)
+class _Job(NamedTuple):
+    """One stretch of one chain."""
 
-    return run_stretch(log_density, start, seed, length, *trajectory)
+    density: Density
+    whitening: Whitening
+    trajectory: Trajectory
+    length: int
+    start: np.ndarray
+    seed: int
+
+    def run(self, stop: threading.Event | None = None) -> Stretch:
+        def log_density(white: np.ndarray) -> tuple[float, np.ndarray]:
+            if stop and stop.is_set():
+                raise InterruptedError
+            return self.whitening.log_density(self.density, white)
+
+        return run_stretch(log_density, self.start, self.seed, self.length, *self.trajectory)
+
+
+type _Runner = Callable[[list[_Job]], list[Stretch]]
 
 
 class _Chains:
@@ -92,7 +97,7 @@ class _Chains:
         density: Density,
         whitening: Whitening,
         settings: Settings,
-        run: Callable[[list[tuple[object, ...]]], list[Stretch]],
+        run: _Runner,
     ) -> None:
         self.whitening, self._density, self._run = whitening, density, run
         self._seeds = [np.random.default_rng([settings.seed, 1, n]) for n in range(settings.chains)]
@@ -101,7 +106,9 @@ class _Chains:
     def advance(self, trajectory: Trajectory, length: int) -> list[Stretch]:
         shared = self._density, self.whitening, trajectory, length
         starts = zip(self._positions, self._seeds, strict=True)
-        stretches = self._run([(*shared, start, int(rng.integers(2**63))) for start, rng in starts])
+        stretches = self._run(
+            [_Job(*shared, start, int(rng.integers(2**63))) for start, rng in starts]
+        )
         self._positions = [stretch.draws[-1] for stretch in stretches]
         return stretches
 
@@ -127,18 +134,16 @@ class _Chains:
 
 
 @contextmanager
-def _runner(
-    client: "Client | None", settings: Settings
-) -> Iterator[Callable[[list[tuple[object, ...]]], list[Stretch]]]:
+def _runner(client: "Client | None", settings: Settings) -> Iterator[_Runner]:
     if client is not None:
-        yield lambda jobs: list(cluster.ordered_map(client, _stretch, jobs))
+        yield lambda jobs: list(cluster.ordered_map(client, _Job.run, [(job,) for job in jobs]))
         return
     stop = threading.Event()
     # Chains come first; cores beyond one for each go to the kernels.
     earlier = set_num_threads(max(settings.threads // settings.chains, num_threads()))
     with ThreadPoolExecutor(settings.threads) as pool:
         try:
-            yield lambda jobs: list(pool.map(lambda job: _stretch(*job, stop), jobs))
+            yield lambda jobs: list(pool.map(lambda job: job.run(stop), jobs))
         finally:
             stop.set()  # after an error or Ctrl-C, the other chains end at their next step
             set_num_threads(earlier)

@@ -52,8 +52,9 @@ def numpy_target(specification: Specification, every_variable: bool = False) -> 
     design, families = specification.design, specification.data.priors
     of_scale = [name for name in specification.variables if name not in COUNT_VARIABLES]
     if not every_variable:
-        measured = design.has_anchors or design.has_estimates
-        of_scale = [name for name in of_scale if measured and name != "scatter_noise"]
+        of_scale = [
+            name for name in of_scale if design.has_measurements and name != "scatter_noise"
+        ]
     centre, sds = specification.values_at(specification.pilot), {}
     for name in of_scale:
         shape = specification.shape_of(name)

@@ -29,6 +29,10 @@ class Design(Roles):
     def has_estimates(self) -> bool:
         return bool(np.isfinite(self.estimates).any())
 
+    @property
+    def has_measurements(self) -> bool:
+        return self.has_anchors or self.has_estimates
+
 
 def make_design(cohort: Cohort, n_genes: int) -> Design:
     genes = choose_genes(cohort, n_genes)

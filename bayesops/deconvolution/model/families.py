@@ -1,7 +1,8 @@
 """The families of the priors, in NumPy. Names and parameters are those of PyMC's distributions.
 
 A density is that of the unconstrained value, which PyMC samples: the logarithm of a positive
-variable, or the logit of a fraction. It includes that change's Jacobian, and omits constants.
+variable, or the logit of a fraction. It includes that change's Jacobian, and omits constants. The
+mode, the rough sd and the draws are of that value too.
 """
 
 from dataclasses import dataclass
@@ -80,6 +81,12 @@ class Exponential:
     def slope(self, value: np.ndarray) -> np.ndarray:
         return 1 - self.lam * np.exp(value)
 
+    def mode_and_sd(self) -> tuple[Parameter, Parameter]:
+        return -np.log(self.lam), self.CURVATURE_AT_MODE**-0.5
+
+    def draw(self, rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
+        return np.log(rng.exponential(1 / self.lam, shape))
+
 
 @dataclass(frozen=True)
 class Beta:
@@ -103,5 +110,4 @@ class Beta:
         return logit(rng.beta(self.alpha, self.beta, shape))
 
 
-type ScaleFamily = Normal | StudentT | Beta
-type Family = ScaleFamily | Exponential
+type Family = Normal | StudentT | Beta | Exponential

@@ -6,6 +6,7 @@ Each check raises ValueError with the cause.
 import numpy as np
 import pandas as pd
 import xarray as xr
+from numpy.typing import ArrayLike
 
 from bayesops.deconvolution.analysis.summary import summarise
 from bayesops.deconvolution.inference.dispersion import GREATEST, LEAST
@@ -18,7 +19,7 @@ _WELL_KNOWN_WITHIN, _NEVER_BEYOND = 0.1, 2.0  # of a log profile's draws, about 
 _SUMMARY = ["mean", "sd", "lower", "upper"]
 
 
-def _require(holds: object, cause: str) -> None:
+def _require(holds: ArrayLike, cause: str) -> None:
     if not np.all(holds):
         raise ValueError(cause)
 
