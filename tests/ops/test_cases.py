@@ -7,10 +7,12 @@ import numpy as np
 import pytensor
 import pytest
 from pytensor.graph import vectorize_graph
+from pytensor.graph.traversal import toposort
 
 import bayesops as bo
 from bayesops.ops._base import FusedOp
 from bayesops.ops._pullback import GradientOp
+from bayesops.sgmcmc.graphs import evaluate
 from tests.ops.cases import CASES, TYPICAL
 from tests.ops.driver import (
     PYTHON,
@@ -36,6 +38,25 @@ def test_the_table_covers_every_op():
 @every_case
 def test_kernels(case):
     check_case(case, PYTHON)
+
+
+@typical_cases
+def test_the_axes_declared_independent_are(case):
+    inputs, _, cost = graph(case)
+    known = {inputs[name]: np.asarray(array, float) for name, array in case.inputs.items()}
+    nodes = toposort([cost, *pytensor.grad(cost, list(inputs.values()))])
+    for node in (node for node in nodes if isinstance(node.op, FusedOp)):
+        op, arrays = node.op, [evaluate(source, known) for source in node.inputs]
+        assert op.independent_axes()
+        for label in op.independent_axes():
+
+            def part(array, axes, label=label):
+                return array.take([-1, 0, -1], axes.index(label)) if label in axes else array
+
+            results = op.run(*map(part, arrays, op.input_axes().values()))
+            for got, whole, axes in zip(results, op.run(*arrays), op.output_axes(), strict=True):
+                if label in axes:
+                    assert_close(got, part(whole, axes), 1e-10, f"{op} along {label}")
 
 
 def test_float32_under_numba():

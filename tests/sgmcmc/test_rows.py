@@ -14,8 +14,11 @@ from pytensor.conditional import ifelse
 from scipy import special
 
 import bayesops as bo
+from bayesops.ops.fourier import device_filters
 from bayesops.sgmcmc import graphs, likelihood
 from bayesops.sgmcmc.rows import NotRowwiseError, RowSelector
+from bayesops.sgmcmc.rows.roles import Use
+from bayesops.sgmcmc.rows.rules import input_roles
 
 N = 4  # other axes have this length too, so a rule cannot go by lengths
 rng = np.random.default_rng(0)
@@ -235,6 +238,16 @@ def test_accepted(name):
 def test_refused(message):
     with pytest.raises(NotRowwiseError, match=message):
         split(of_rain(REFUSED[message]))
+
+
+def test_the_filters_of_a_device_separate_all_but_their_own_axes():
+    x = pt.tensor(shape=(N, N, 2))
+    smooth = device_filters.Smooth(device="cuda:0", ndim=3, axes=(1,))(x, 1.0, -1.0)
+    convolved = device_filters.convolve(x, x[0], (1,), "cuda:0")
+    for output in (smooth, convolved):
+        assert input_roles(output.owner.op, output, 0, {})[:2] == [0, Use.WHOLE]
+        with pytest.raises(NotRowwiseError, match="not independent"):
+            input_roles(output.owner.op, output, 1, {})
 
 
 def test_a_gradient_of_an_op_s_own_survives():
