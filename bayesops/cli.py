@@ -10,6 +10,7 @@ from typing import Any
 
 import click
 
+from bayesops import _caches
 from bayesops._errors import InputError
 from bayesops._version import __version__
 
@@ -186,6 +187,7 @@ def main() -> None:
     """Exit with 0 when done, 2 for bad input, and 1 for any other failure."""
     from bayesops._gpu.device import DeviceError
 
+    _caches.bypass_c_cache()
     gc.set_threshold(100_000, 20, 20)  # imports and compiling make millions of lasting objects
     logging.getLogger("bayesops").setLevel(logging.ERROR)  # the summary repeats the notes
     signal.signal(signal.SIGTERM, _interrupt)  # so that a half-written folder is removed

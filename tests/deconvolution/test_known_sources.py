@@ -11,6 +11,7 @@ import time
 from html.parser import HTMLParser
 from types import SimpleNamespace
 
+import arviz as az
 import numpy as np
 import pandas as pd
 import pymc as pm
@@ -22,7 +23,7 @@ import bayesops as bo
 from bayesops.deconvolution.simulate import simulate_cohort
 
 SOURCES = ("<script>alert(1)</script>", "$x^$ [red]/b", "=1+1")
-OPTIONS = {"n_genes": 150, "draws": 500, "chains": 2, "random_seed": 3}
+OPTIONS = {"n_genes": 150, "chains": 3, "random_seed": 3}
 NAMES = {"mixture_1": "001", "mixture_2": "=SUM(A1)", "mixture_3": "NA", "mixture_4": "<b>é$$"}
 
 
@@ -50,7 +51,7 @@ def run(tmp_path_factory):
     sheet.to_csv(folder / "sheet.csv", index=False)
     printed = command(
         *("deconvolve", folder / "counts.tsv.gz", "--samples", folder / "sheet.csv"),
-        *("-o", folder / "out", "--genes", 150, "--draws", 500, "--chains", 2, "--seed", 3),
+        *("-o", folder / "out", "--genes", 150, "--chains", 3, "--seed", 3),
     )
     result = bo.load(folder / "out")
     return SimpleNamespace(
@@ -64,13 +65,80 @@ def test_recovers_the_truth_with_honest_intervals(run):
     truth = run.truth.stack().loc[list(zip(table["sample"], table["source"], strict=True))].values
     assert np.sqrt(np.mean((table["mean"] - truth) ** 2)) < 0.025
     assert 0.78 < np.mean((table["lower"] < truth) & (truth < table["upper"])) < 0.99
-    assert table["r_hat"].max() < 1.03
     assert not run.result.idata["sample_stats"]["diverging"].any()
     np.testing.assert_allclose(means(run.result).sum(axis=1), 1)
 
 
+def test_samples_until_the_proportions_converge_and_no_further(run):
+    draws = run.result.idata["posterior"]["proportion"]
+
+    def converged(draws):
+        return bool(az.rhat(draws).max() <= 1.01 and az.ess(draws, method="bulk").min() >= 400)
+
+    assert converged(draws)
+    assert not converged(draws.isel(draw=slice(-50)))
+    assert run.result.run["options"]["draws"] == draws.sizes["draw"] < 1000
+    np.testing.assert_allclose(run.result.proportions["r_hat"], az.rhat(draws).values.ravel())
+    np.testing.assert_allclose(run.result.proportions["ess_bulk"], az.ess(draws).values.ravel())
+
+
+def test_given_draws_are_made_and_the_cores_do_not_matter(run):
+    files = run.folder / "counts.tsv.gz", run.folder / "sheet.csv"
+    short = bo.deconvolve(*files, **OPTIONS, draws=100, threads=1, progressbar=False)
+    expected = run.result.idata["posterior"].to_dataset().isel(draw=slice(100))
+    xr.testing.assert_equal(short.idata["posterior"].to_dataset(), expected)
+
+    odd = bo.deconvolve(*files, n_genes=40, draws=57, tune=13, chains=1, progressbar=False)
+    assert odd.idata["sample_stats"]["energy"].shape == (1, 57)
+    assert "one chain" in odd.run["convergence"]
+
+
+def test_a_higher_target_acceptance_takes_shorter_steps(run):
+    files = run.folder / "counts.tsv.gz", run.folder / "sheet.csv"
+    careful = bo.deconvolve(*files, **OPTIONS, draws=10, target_accept=0.99, progressbar=False)
+    steps = [result.idata["sample_stats"]["step_size"].mean() for result in (careful, run.result)]
+    assert steps[0] < steps[1] / 2
+
+
+def test_laplace_agrees_with_nuts_and_loads_no_compiler(run):
+    script = """
+import sys
+from bayesops.cli import main
+try:
+    main()
+finally:
+    assert not {"pymc", "pytensor", "numba", "nutpie", "arviz_stats"} & set(sys.modules)
+"""
+    files = [run.folder / "counts.tsv.gz", "--samples", run.folder / "sheet.csv"]
+    options = ["-o", run.folder / "quick", "--genes", "150", "--method", "laplace", "--seed", "3"]
+    finished = subprocess.run(
+        [sys.executable, "-c", script, "deconvolve", *files, *options],
+        capture_output=True,
+        text=True,
+    )
+    assert finished.returncode == 0, finished.stderr
+    assert "Approximate" in finished.stdout
+    assert "passed its own check" in finished.stdout
+
+    quick, exact = bo.load(run.folder / "quick"), run.result
+    errors = (quick.proportions["mean"] - exact.proportions["mean"]) / exact.proportions["sd"]
+    assert errors.abs().max() < 0.3
+    np.testing.assert_allclose(quick.proportions["sd"], exact.proportions["sd"], rtol=0.2)
+    assert not quick.converged
+    assert set(quick.idata["posterior"]) == set(exact.idata["posterior"])
+    assert set(os.listdir(run.folder / "quick")) == set(os.listdir(run.folder / "out"))
+    assert "(approximate)" in (run.folder / "quick" / "report.html").read_text("utf-8")
+    scores = bo.apply(quick, run.counts.iloc[:, 40:43], random_seed=0, progressbar=False)
+    assert (means(scores) - run.truth).abs().max(axis=None) < 0.06
+
+
 def test_says_what_it_found(run):
-    for words in ("converged", "shares of the reads", "pure samples fixed the scale", "[red]/b"):
+    for words in (
+        "The sampler converged",
+        "shares of the reads",
+        "pure samples fixed the scale",
+        "[red]/b",
+    ):
         assert words in run.printed
     assert run.result.fit.query("outlier")["sample"].tolist() == ["mixture_30"]
     assert "poorly: mixture_30" in run.printed
@@ -78,7 +146,7 @@ def test_says_what_it_found(run):
 
 def test_records_the_run(run):
     record = json.loads((run.folder / "out" / "run.json").read_text())
-    assert (record["format_version"], record["seed"], record["options"]["n_genes"]) == (1, 3, 150)
+    assert (record["format_version"], record["seed"], record["options"]["n_genes"]) == (2, 3, 150)
     assert record["versions"]["pymc"] == pm.__version__
     files = [run.folder / "counts.tsv.gz", run.folder / "sheet.csv"]
     digests = [hashlib.sha256(path.read_bytes()).hexdigest() for path in files]

@@ -8,9 +8,11 @@ import pytest
 
 import bayesops as bo
 from bayesops import cli
-from bayesops.deconvolution import advice, sampling
+from bayesops.deconvolution.analysis import advice
+from bayesops.deconvolution.inference import methods
 from bayesops.deconvolution.inputs.cohort import assemble
 from bayesops.deconvolution.simulate import simulate_cohort
+from bayesops.io import _columns
 
 COHORT = simulate_cohort(sources=("a", "b"), mixtures=4, references=2, genes=300)
 
@@ -19,6 +21,27 @@ def with_cell(table, row, column, value):
     table = table.astype(object)
     table.loc[row, column] = value
     return table
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch, capsys):
+    """Runs in this process, without the settings that the command makes for its own."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(cli.signal, "signal", lambda *_: None)
+    monkeypatch.setattr(cli.logging.getLogger("bayesops"), "setLevel", lambda _: None)
+    monkeypatch.setattr(cli._caches, "bypass_c_cache", lambda: None)
+    monkeypatch.setattr(cli.gc, "freeze", lambda: None)
+
+    def run(counts, sheet, options):
+        (COHORT.counts if counts is None else counts).to_csv("counts.csv")
+        (COHORT.samples if sheet is None else sheet).to_csv("sheet.csv", index=False)
+        arguments = ["deconvolve", "counts.csv", "--samples", "sheet.csv", "-o", "out", *options]
+        monkeypatch.setattr(sys, "argv", ["bayesops", *arguments])
+        with pytest.raises(SystemExit) as ending:
+            cli.main()
+        return ending.value.code, capsys.readouterr().err
+
+    return run
 
 
 @pytest.mark.parametrize(
@@ -44,6 +67,9 @@ def with_cell(table, row, column, value):
         (None, None, ["--markers", "human"], ["counts.csv", "0 of the", "same kind of id"]),
         (None, None, ["--markers", "missing.csv"], ["missing.csv"]),
         (None, None, ["--draws", "0"], ["--draws", "10 or more"]),
+        (None, None, ["--target-accept", "80"], ["--target-accept", "between 0 and 1"]),
+        (None, None, ["--method", "laplace", "--target-accept", "0.9"], ["is for NUTS"]),
+        (None, None, ["--method", "laplace", "--scheduler", "x"], ["no chains", "--scheduler"]),
         (None, None, ["--seed", "-1"], ["--seed"]),
         (None, None, ["--device", "tpu"], ["'tpu'", "cuda"]),
         (None, None, ["-o", "sheet.csv"], ["sheet.csv is a file"]),
@@ -51,21 +77,29 @@ def with_cell(table, row, column, value):
         (None, None, ["-o", "..", "--force"], ["did not write"]),
     ],
 )
-def test_the_command_refuses(counts, sheet, options, words, tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    (COHORT.counts if counts is None else counts).to_csv("counts.csv")
-    (COHORT.samples if sheet is None else sheet).to_csv("sheet.csv", index=False)
-    arguments = ["deconvolve", "counts.csv", "--samples", "sheet.csv", "-o", "out", *options]
-    monkeypatch.setattr(sys, "argv", ["bayesops", *arguments])
-    monkeypatch.setattr(sampling, "draw", lambda *_, **__: pytest.fail("began to sample"))
-    monkeypatch.setattr(cli.signal, "signal", lambda *_: None)
-    monkeypatch.setattr(cli.logging.getLogger("bayesops"), "setLevel", lambda _: None)
-    with pytest.raises(SystemExit) as ending:
-        cli.main()
-    message = capsys.readouterr().err
-    assert ending.value.code == 2
+def test_the_command_refuses(counts, sheet, options, words, command, tmp_path, monkeypatch):
+    monkeypatch.setattr(methods, "infer", lambda *_: pytest.fail("began to sample"))
+    status, message = command(counts, sheet, options)
+    assert status == 2
     assert all(word in message for word in words), message
     assert sorted(path.name for path in tmp_path.iterdir()) == ["counts.csv", "sheet.csv"]
+
+
+def test_running_out_of_memory_says_so(command, monkeypatch):
+    def infer(*_):
+        raise MemoryError
+
+    monkeypatch.setattr(methods, "infer", infer)
+    status, message = command(None, None, [])
+    assert status == 1
+    assert "Error: The run is out of memory" in message
+
+
+def test_the_sheet_is_read_once(command, monkeypatch):
+    read, files = _columns.read_small_table, []
+    monkeypatch.setattr(_columns, "read_small_table", lambda *a: files.append(a[0]) or read(*a))
+    assert command(None, None, ["--method", "laplace"])[0] == 0
+    assert files == ["sheet.csv"]
 
 
 def test_a_marker_belongs_to_one_source():

@@ -1,12 +1,15 @@
 """Saved results open again, and no failure costs an earlier one."""
 
 import json
+import logging
 import shutil
 import signal
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
+import h5py
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
@@ -15,8 +18,10 @@ import xarray as xr
 
 import bayesops as bo
 from bayesops.deconvolution.output import folders
+from bayesops.deconvolution.simulate import simulate_cohort
 
 FORMAT_1 = Path(__file__).parent / "format_1"
+FORMAT_2 = Path(__file__).parent / "format_2"
 
 
 def contents(folder):
@@ -64,11 +69,101 @@ def test_newer_foreign_and_damaged_results_are_refused(earlier):
     with pytest.raises(bo.InputError, match=r"posterior\.nc is missing or damaged"):
         bo.load(earlier)
     record = json.loads((earlier / "run.json").read_text())
-    (earlier / "run.json").write_text(json.dumps(record | {"format_version": 2}))
-    with pytest.raises(bo.InputError, match=r"format version 2.*Upgrade"):
+    (earlier / "run.json").write_text(json.dumps(record | {"format_version": 3}))
+    with pytest.raises(bo.InputError, match=r"format version 3.*Upgrade"):
         bo.load(earlier)
     with pytest.raises(bo.InputError, match="not a result of bayesops"):
         bo.load(earlier.parent)
+
+
+def test_format_2_opens_whole():
+    result = bo.load(FORMAT_2)
+    assert result.run["format_version"] == 2
+    draws = result.idata["posterior"]["proportion"].mean(("chain", "draw"))
+    np.testing.assert_allclose(draws.values.ravel(), result.proportions["mean"])
+    np.testing.assert_allclose(
+        result.expression.sum("source").T, result.idata["observed_data"]["counts"][:3], rtol=1e-6
+    )
+
+
+def flip_a_digit(content):
+    position = content.index(b"1", len(content) // 3)
+    return content[:position] + b"2" + content[position + 1 :]
+
+
+@pytest.mark.parametrize("damage", [flip_a_digit, lambda content: content[:-9], lambda _: b""])
+def test_any_changed_file_is_refused_by_name(damage, tmp_path):
+    result = bo.load(FORMAT_2)
+    result.save(tmp_path / "out")
+    files = list((tmp_path / "out").iterdir())
+    assert len(files) == 8
+    for path in files:
+        content = path.read_bytes()
+        path.write_bytes(damage(content))
+        for read in (bo.load, lambda folder: bo.apply(folder, "unread.csv")):
+            with pytest.raises(bo.InputError, match=path.name):
+                read(tmp_path / "out")
+        path.write_bytes(content)
+    (tmp_path / "out" / "report.html").unlink()
+    assert bo.load(tmp_path / "out").run == result.run
+    (tmp_path / "out" / "fit.csv").unlink()
+    with pytest.raises(bo.InputError, match=r"fit\.csv is missing"):
+        bo.load(tmp_path / "out")
+
+
+@pytest.mark.parametrize("name", ["proportions.csv", "fit.csv", "profiles.csv"])
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda lines: lines[:-2],
+        lambda lines: [lines[0], *lines[:0:-1]],
+        lambda lines: [line.partition(",")[2] for line in lines],
+        lambda lines: [line.replace(".", "x") for line in lines],
+        lambda lines: lines[:1],
+    ],
+    ids=["rows lost", "sorted", "column lost", "text for numbers", "emptied"],
+)
+def test_format_1_tables_are_checked_against_the_other_files(earlier, name, edit):
+    lines = (earlier / name).read_text("utf-8").splitlines(keepends=True)
+    (earlier / name).write_text("".join(edit(lines)), "utf-8")
+    with pytest.raises(bo.InputError, match=name):
+        bo.load(earlier)
+
+
+@pytest.mark.parametrize("value", [0.0, np.nan, 1e6])
+@pytest.mark.parametrize(
+    "variable",
+    ["posterior/log_profile", "posterior/abundance", "posterior/log_yield", "design/counts"],
+)
+def test_format_1_draws_are_checked_against_each_other(earlier, variable, value):
+    with h5py.File(earlier / "posterior.nc", "r+") as file:
+        file[variable][0, :5] = value
+    with pytest.raises(bo.InputError, match=r"posterior\.nc"):
+        bo.load(earlier)
+
+
+@pytest.mark.parametrize("field", ["kind", "unit", "options", "format_version"])
+def test_format_1_needs_its_whole_record(earlier, field):
+    record = json.loads((earlier / "run.json").read_text())
+    del record[field]
+    (earlier / "run.json").write_text(json.dumps(record))
+    with pytest.raises(bo.InputError, match=rf"run\.json.*{field}"):
+        bo.load(earlier)
+
+
+def test_names_that_the_font_lacks_give_one_note(tmp_path, caplog):
+    cohort = simulate_cohort(sources=("腫瘍", "正常é"), mixtures=3, references=3, genes=40)
+    result = bo.deconvolve(cohort.counts, cohort.samples, method="laplace", progressbar=False)
+    caplog.clear()
+    with warnings.catch_warnings(action="error"), caplog.at_level(logging.WARNING):
+        result.save(tmp_path / "out")
+        figure = result.plot_proportions()
+        figure.canvas.draw()
+    assert figure.axes[1].get_title() == "□□é"
+    plt.close(figure)
+    assert ["font lacks" in message for message in caplog.messages] == [True]
+    assert "font lacks" in (tmp_path / "out" / "report.html").read_text("utf-8")
+    assert list(bo.load(tmp_path / "out").proportions["source"][:2]) == ["腫瘍", "正常é"]
 
 
 @pytest.mark.parametrize("can_exchange", [True, False])

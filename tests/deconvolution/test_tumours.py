@@ -3,20 +3,15 @@
 import matplotlib.pyplot as plt
 import numpy as np
 import pymc as pm
-import pytensor
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.special import softmax
 
 import bayesops as bo
-from bayesops.deconvolution.inputs.cohort import assemble
-from bayesops.deconvolution.inputs.design import make_design
 from bayesops.deconvolution.analysis.expression import split_counts
-from bayesops.deconvolution.inference.scoring import update_samples, without_factors
-from bayesops.deconvolution.model.scale import _angle_uncertainty
+from bayesops.deconvolution.model.mean import without_factors
 from bayesops.deconvolution.simulate import simulate_cohort
-from bayesops.deconvolution.inference.whitening import whitened_model
 
 ANCHORS = 6
 COHORT = simulate_cohort(
@@ -42,6 +37,10 @@ def result():
             model["proportion"][:, model.coords["source"].index("tumor")].mean(),
             0.01,
         )
+        # Its posterior is a Gamma(53, 2001), far from where it starts, and from its prior.
+        rate = pm.Gamma("rate", 3, 1)
+        pm.Poisson("events", 2000 * rate, observed=50)
+        pm.Deterministic("doubled", 2 * rate + pm.math.zeros(2), dims="source")
 
     return bo.deconvolve(
         COHORT.counts,
@@ -71,6 +70,27 @@ def test_extended_variables_are_sampled(result):
     assert result.idata["posterior"]["mean_purity"].mean() == pytest.approx(
         COHORT.truth["tumor"].mean(), abs=0.04
     )
+    posterior = result.idata["posterior"]
+    assert posterior["rate"].mean() == pytest.approx(53 / 2001, rel=0.03)
+    assert posterior["rate"].std() == pytest.approx(53**0.5 / 2001, rel=0.15)
+    np.testing.assert_allclose(posterior["doubled"].sel(source="tumor"), 2 * posterior["rate"])
+    assert "events" in result.model.named_vars
+
+
+def test_apply_refuses_an_extended_fit(result):
+    with pytest.raises(bo.InputError, match="extend="):
+        bo.apply(result, COHORT.counts)
+
+
+def test_an_extension_must_be_continuous():
+    with pytest.raises(bo.InputError, match="discrete variable 'coin'"):
+        bo.deconvolve(
+            COHORT.counts,
+            COHORT.samples,
+            unknown="tumor",
+            n_genes=20,
+            extend=lambda _: pm.Bernoulli("coin", 0.5),
+        )
 
 
 def test_tumour_expression_beats_the_bulk(result):
@@ -137,29 +157,22 @@ def test_markers_define_a_source_and_advi_is_labelled(tmp_path):
     assert "Marker genes" in bo.load(tmp_path / "out").scale
 
 
-def test_whitening_keeps_the_posterior():
-    """The whitened density is the model's, times the Jacobian from finite differences."""
-    counts, sheet, arguments, _ = with_markers()
-    counts, sheet = counts[:20], sheet[36:43]
-    model = bo.deconvolution_model(counts, sheet, **arguments)
-    design = make_design(assemble(counts, sheet, **arguments), 600, None)
-    whitened, values = whitened_model(model, design)
-    outputs = whitened.replace_rvs_by_values(list(values.values()))
-    mode = {"mode": "FAST_COMPILE"}
-    to_model = pytensor.function(whitened.value_vars, outputs, **mode)
-    white, *others = whitened.initial_point().values()
-
-    gaps = []
-    for start in np.random.default_rng(0).normal(0, 0.7, (2, white.size)):
-        ends = [
-            [np.concatenate(to_model(start + step, *others)[:3], axis=None) for step in steps]
-            for steps in (1e-5 * np.eye(white.size), -1e-5 * np.eye(white.size))
-        ]
-        point = dict(zip((v.name for v in values), to_model(start, *others), strict=True))
-        expected = model.compile_logp(**mode)(point) + np.linalg.slogdet(np.subtract(*ends))[1]
-        actual = whitened.compile_logp(**mode)(whitened.initial_point() | {"white": start})
-        gaps.append(actual - expected)
-    assert gaps[0] == pytest.approx(gaps[1], abs=1e-4)
+def test_laplace_says_when_it_fails():
+    """With few reads and no pure tumour, the profiles' uncertainty is far from Gaussian."""
+    cohort = simulate_cohort(
+        sources=("tumor", "normal"), mixtures=4, references=1, genes=30, depth=200, unknown=True
+    )
+    result = bo.deconvolve(
+        cohort.counts,
+        cohort.samples,
+        unknown="tumor",
+        method="laplace",
+        random_seed=0,
+        progressbar=False,
+    )
+    assert not result.run["approximation_check"]["passed"]
+    assert "failed its own check" in result.run["convergence"]
+    assert "--method nuts" in result.run["convergence"]
 
 
 @given(st.integers(0, 1000), st.floats(0, 1), st.sampled_from([0, 1, 1e9]))
@@ -173,14 +186,3 @@ def test_any_count_is_split_without_loss(seed, independence, size):
     assert (parts >= 0).all()
     assert (parts[0, :, 0] == 0).all()
     np.testing.assert_allclose(parts.sum(axis=0), counts)
-
-
-def test_an_anchors_slack_follows_the_uncertainty_of_its_sample():
-    """The delta method beside draws from the sample's own covariance."""
-    design = make_design(assemble(COHORT.counts, COHORT.samples, "tumor", None), 100, None)
-    mixed, log_reads = design.is_mixture, np.array([0.3, -0.2])
-    covariance = update_samples(design.pilot.copy(), design.counts)[1][mixed, :2, :2]
-    noise = np.linalg.cholesky(covariance) @ np.random.default_rng(0).normal(size=(2, 4000))
-    shares = softmax((design.pilot.abundance[mixed] + log_reads)[..., None] + noise, axis=1)
-    expected = np.arcsin(np.sqrt(shares)).std(axis=2)
-    np.testing.assert_allclose(_angle_uncertainty(design, log_reads), expected, rtol=0.1)

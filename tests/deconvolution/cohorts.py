@@ -1,0 +1,42 @@
+"""Small cohorts of each kind, as far as the pilot fit."""
+
+from functools import cache
+
+import numpy as np
+
+from bayesops.deconvolution.inference.pilot import fit_pilot
+from bayesops.deconvolution.inputs.cohort import assemble
+from bayesops.deconvolution.inputs.design import make_design
+from bayesops.deconvolution.simulate import simulate_cohort
+
+KINDS = ("plain", "factors", "anchors", "estimates", "everything")
+
+
+@cache
+def specification_of(kind):
+    unknown = kind in ("factors", "estimates", "everything")
+    cohort = simulate_cohort(
+        mixtures=16 if kind in ("factors", "everything") else 5,
+        references=3,
+        genes=60,
+        depth=2e4,
+        dispersion=0.01,
+        unknown=unknown,
+        anchors=2 * (kind in ("anchors", "everything")),
+    )
+    if kind == "absent":  # the first mixture has nothing of the third source
+        cohort.counts["mixture_1"] = cohort.parts[:2, :, 0].sum(axis=0)
+    sheet, markers = cohort.samples, None
+    if kind in ("estimates", "everything"):
+        sheet = sheet.assign(estimate_tumor=cohort.truth["tumor"].round(1).reset_index(drop=True))
+    if kind == "everything":
+        markers = {"stroma": ["gene_1", "gene_2", "gene_3"]}
+    cohort = assemble(cohort.counts, sheet, "tumor" if unknown else None, markers)
+    specification = fit_pilot(make_design(cohort, 60), None)
+    assert specification.pilot.ranks.any() == (kind in ("factors", "everything"))
+    return specification
+
+
+def nearby(centre, seed, spread=0.05):
+    rng = np.random.default_rng(seed)
+    return {name: rng.normal(value, spread, value.shape) for name, value in centre.items()}

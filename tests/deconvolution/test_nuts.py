@@ -1,0 +1,69 @@
+"""The stretches that nutpie runs, and the rule that ends them."""
+
+import arviz as az
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import stats
+
+from bayesops.deconvolution.inference.convergence import Monitor
+from bayesops.deconvolution.inference.nutpie_chain import run_stretch
+from bayesops.deconvolution.inference.nuts import Trajectory
+
+
+def standard_normal(x):
+    return -x @ x / 2, -x
+
+
+def test_nutpie_keeps_our_step_and_follows_a_standard_normal_exactly():
+    stretch = run_stretch(standard_normal, np.linspace(-1, 1, 200), 0, 30, 0.8, 2)
+    assert stretch.acceptance == pytest.approx(1)
+    np.testing.assert_allclose(stretch.stats["step_size"], 0.8, rtol=0.11)  # it has some jitter
+    assert stretch.stats["n_steps"].max() == 3
+    np.testing.assert_array_equal(stretch.gradients, -stretch.draws)
+
+
+def test_stretches_in_a_row_sample_a_density_that_is_not_normal():
+    def log_gamma(x):
+        return (3 * x - np.exp(x)).sum(), 3 - np.exp(x)
+
+    position, draws = np.zeros(20), []
+    for seed in range(20):
+        draws.append(run_stretch(log_gamma, position, seed, 25, 0.3, 3).draws)
+        position = draws[-1][-1]
+    assert stats.kstest(np.concatenate(draws[1:])[::5].ravel(), stats.loggamma(3).cdf).pvalue > 0.01
+
+
+def test_an_error_in_the_density_reaches_the_caller():
+    def failing(x):
+        if x[0] != 1:
+            raise ZeroDivisionError("as it was raised")
+        return standard_normal(x)
+
+    with pytest.raises(ZeroDivisionError, match="as it was raised"):
+        run_stretch(failing, np.ones(3), 0, 10, 0.4, 3)
+
+
+def test_a_density_that_is_not_finite_is_a_divergence():
+    def walled(x):
+        return (np.nan if x[0] > 1 else -x @ x / 2), -x
+
+    stretch = run_stretch(walled, np.full(3, 0.5), 0, 100, 0.4, 3)
+    assert stretch.stats["diverging"].any()
+    assert stretch.draws[:, 0].max() <= 1
+
+
+@given(st.floats(0.003, 10))
+def test_a_trajectory_lasts_about_pi(longest_step):
+    step, depth = Trajectory.within(longest_step)
+    assert step <= longest_step
+    assert 2.4 <= step * 2**depth <= 3.4
+
+
+@pytest.mark.parametrize("slow", [0, 50, 99])
+def test_the_monitor_misses_no_quantity(slow):
+    draws, monitor = np.random.default_rng(0).normal(size=(4, 400, 100)), Monitor(100)
+    assert monitor.shortfall(draws) == 1
+    draws[0, :, slow] += 0.5
+    assert monitor.shortfall(draws) == pytest.approx((az.rhat(draws[:, :, slow]) - 1) / 0.01)

@@ -1,0 +1,77 @@
+"""The whitening changes the variables, and not the posterior."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import stats
+
+from bayesops.deconvolution.inference import calibration, laplace
+from bayesops.deconvolution.inference.bijections import Conditionals
+from bayesops.deconvolution.inference.target import numpy_target
+from tests.deconvolution.cohorts import specification_of
+
+
+def numerical_jacobian(function, point, step=1e-6):
+    nudges = step * np.eye(len(point))
+    return (function(point + nudges) - function(point - nudges)) / (2 * step)
+
+
+def assert_exact(bijection, points, direction):
+    """Its log Jacobian is right up to a constant, and so is the gradient that it gives."""
+    gaps = []
+    for point in points:
+        jacobian = numerical_jacobian(lambda x: bijection(x)[0], point)
+        _, log_jacobian, pullback = bijection(point)
+        gaps.append(log_jacobian - np.linalg.slogdet(jacobian)[1])
+        expected = jacobian @ direction + numerical_jacobian(lambda x: bijection(x)[1], point)
+        np.testing.assert_allclose(pullback(direction), expected, rtol=1e-4, atol=1e-4)
+    assert gaps[0] == pytest.approx(gaps[1], abs=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["plain", "everything"])
+def test_the_whole_whitening(kind):
+    rng = np.random.default_rng(0)
+    whitening = calibration.calibrate(numpy_target(specification_of(kind)), rng)
+    assert len(whitening.measurements) == 2 * (kind == "everything")
+    *points, direction = rng.normal(size=(3, whitening.layout.size))
+    assert_exact(whitening, points, direction)
+
+
+@given(st.integers(0, 1000), st.integers(1, 4), st.integers(0, 2), st.floats(0.01, 1))
+def test_any_blocks(seed, bounded, others, spread):
+    rng, places = np.random.default_rng(seed), bounded + others
+    roots = spread * (np.eye(places) + 0.3 * rng.normal(size=(3, places, places)))
+    covariance = roots @ roots.transpose(0, 2, 1) + 0.1 * spread**2 * np.eye(places)
+    index = rng.permutation(3 * places + 2)[2:].reshape(3, places)
+    conditionals = Conditionals.from_covariance(index, covariance, bounded)
+    *points, direction = rng.normal(size=(3, index.size + 2))
+    assert_exact(conditionals, points, direction)
+    slopes = numerical_jacobian(lambda x: conditionals(x)[0], np.zeros(index.size + 2))
+    found = (slopes.T @ slopes)[index[:, :, None], index[:, None]]
+    np.testing.assert_allclose(found, covariance, atol=1e-6)
+
+
+def test_a_source_that_is_absent_gets_a_posterior_against_zero():
+    """It should resemble a half-normal, whose skewness is 1."""
+    specification = specification_of("absent")
+    target, rng = numpy_target(specification), np.random.default_rng(0)
+    whitening = calibration.calibrate(target, rng)
+    draws = np.exp(whitening.values(rng.normal(size=(2000, target.layout.size)))["abundance"])
+    fraction = draws[:, 0, 2] / draws[:, 0].sum(axis=1)
+    assert fraction.min() > 0
+    assert np.quantile(fraction, 0.05) < 0.25 * fraction.mean() < 0.005
+    assert stats.skew(fraction) > 0.7
+
+
+def test_the_check_measures_the_departure_from_a_normal():
+    target, rng = numpy_target(specification_of("plain")), np.random.default_rng(0)
+    whitening = calibration.calibrate(target, rng)
+
+    def twice_as_precise(values):
+        logp, gradient = target.log_density(values)
+        return 2 * logp, {name: 2 * slope for name, slope in gradient.items()}
+
+    assert laplace.check(whitening, target.log_density, rng).of_mixtures.max() < 0.2
+    # The residual is then -u, whose mean square is one.
+    assert laplace.check(whitening, twice_as_precise, rng).of_mixtures.min() > 0.7
