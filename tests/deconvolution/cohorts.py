@@ -16,11 +16,11 @@ KINDS = ("plain", "factors", "anchors", "estimates", "everything")
 def specification_of(kind):
     unknown = kind in ("factors", "estimates", "everything")
     cohort = simulate_cohort(
-        mixtures=16 if kind in ("factors", "everything") else 5,
+        mixtures=24 if kind in ("factors", "everything") else 5,
         references=3,
-        genes=60,
-        depth=2e4,
-        dispersion=0.01,
+        genes=100,
+        depth=1e5,
+        dispersion=0.002,
         unknown=unknown,
         anchors=2 * (kind in ("anchors", "everything")),
     )
@@ -32,7 +32,7 @@ def specification_of(kind):
     if kind == "everything":
         markers = {"stroma": ["gene_1", "gene_2", "gene_3"]}
     cohort = assemble(cohort.counts, sheet, "tumor" if unknown else None, markers)
-    specification = fit_pilot(make_design(cohort, 60), None)
+    specification = fit_pilot(make_design(cohort, 100), None)
     assert specification.pilot.ranks.any() == (kind in ("factors", "everything"))
     return specification
 

@@ -5,6 +5,8 @@ from functools import cache
 import numpy as np
 import pytensor
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from pytensor.compile.mode import Mode
 from scipy import stats
 from scipy.special import logsumexp, softmax
@@ -15,6 +17,7 @@ from bayesops.deconvolution.inference.scoring import update_genes, update_sample
 from bayesops.deconvolution.inference.target import numpy_target
 from bayesops.deconvolution.model import families, mean, scale
 from bayesops.deconvolution.model.density import log_density
+from bayesops.deconvolution.model.expected import Expected, ExpectedWithoutFactors
 from bayesops.deconvolution.model.pymc_model import build_model
 from tests.deconvolution.cohorts import KINDS, nearby, specification_of
 
@@ -73,8 +76,8 @@ def test_the_numpy_density_of_the_counts_is_scipys():
         expected += stats.t.logpdf(values["log_profile"], 3, specification.centre).sum()
         expected += stats.norm.logpdf(values["latents"]).sum()
         for name, sizes in (
-            ("abundance", reads[:16, None] / 3),
-            ("reference_abundance", reads[16:]),
+            ("abundance", reads[:24, None] / 3),
+            ("reference_abundance", reads[24:]),
         ):
             expected += (stats.expon.logpdf(np.exp(values[name]), scale=sizes) + values[name]).sum()
         gaps.append(log_density(specification, values)[0] - expected)
@@ -88,6 +91,24 @@ def test_the_expanded_sums_of_the_profiles_are_close():
     arguments = mean.mixture_arguments(np, *given, specification.data.factors)
     reads = arguments["weights"] * arguments["exposure"][:, None]
     np.testing.assert_allclose(reads, point.parts().sum(axis=2).T, rtol=0.01)
+
+
+@given(st.integers(0, 1000), st.integers(1, 2), st.integers(1, 2))
+def test_sums_by_matrix_products_are_those_over_the_shares(seed, first, second):
+    rng = np.random.default_rng(seed)
+    abundance, profile = rng.lognormal(8, 3, (5, 3)), rng.lognormal(-8, 3, (3, 7))
+    abundance[0, 0] = profile[1, 0] = 0
+    dispersions, weights, matrices = rng.random((3, 7)), rng.random((5, 7)), rng.random((7, 3, 3))
+    plain = Expected(abundance.T[:, :, None] * profile[:, None], dispersions, 0.3)
+    fast = ExpectedWithoutFactors(abundance, profile, dispersions, 0.3)
+    for result in (
+        lambda e: e.shares,
+        lambda e: e.information,
+        lambda e: e.blend_pairs(matrices),
+        lambda e: e.by_gene(weights, first),
+        lambda e: e.pairs_by_gene(weights, first, second),
+    ):
+        np.testing.assert_allclose(result(fast), result(plain), rtol=1e-10)
 
 
 def test_the_pilots_steps_stand_still_only_at_the_models_mode():

@@ -1,13 +1,16 @@
 """The whitening changes the variables, and not the posterior."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy import stats
+from scipy.special import softmax
 
 from bayesops.deconvolution.inference import calibration, laplace
-from bayesops.deconvolution.inference.bijections import Conditionals
+from bayesops.deconvolution.inference.bijections import Conditionals, Regression
+from bayesops.deconvolution.inference.nutpie_chain import run_stretch
 from bayesops.deconvolution.inference.target import numpy_target
 from tests.deconvolution.cohorts import specification_of
 
@@ -33,7 +36,9 @@ def assert_exact(bijection, points, direction):
 def test_the_whole_whitening(kind):
     rng = np.random.default_rng(0)
     whitening = calibration.calibrate(numpy_target(specification_of(kind)), rng)
-    assert len(whitening.measurements) == 2 * (kind == "everything")
+    assert sum(isinstance(m, Regression) for m in whitening.shared.maps) == 2 * (
+        kind == "everything"
+    )
     *points, direction = rng.normal(size=(3, whitening.layout.size))
     assert_exact(whitening, points, direction)
 
@@ -53,15 +58,23 @@ def test_any_blocks(seed, bounded, others, spread):
 
 
 def test_a_source_that_is_absent_gets_a_posterior_against_zero():
-    """It should resemble a half-normal, whose skewness is 1."""
-    specification = specification_of("absent")
-    target, rng = numpy_target(specification), np.random.default_rng(0)
+    """The approximation beside NUTS, which is exact whatever the whitening."""
+    target, rng = numpy_target(specification_of("absent")), np.random.default_rng(0)
     whitening = calibration.calibrate(target, rng)
-    draws = np.exp(whitening.values(rng.normal(size=(2000, target.layout.size)))["abundance"])
-    fraction = draws[:, 0, 2] / draws[:, 0].sum(axis=1)
-    assert fraction.min() > 0
-    assert np.quantile(fraction, 0.05) < 0.25 * fraction.mean() < 0.005
-    assert stats.skew(fraction) > 0.7
+    white = rng.normal(size=(1500, target.layout.size))
+    chain = run_stretch(
+        partial(whitening.log_density, target.log_density), white[0], 0, 800, 0.4, 3
+    )
+    found, exact = (
+        softmax(whitening.values(draws)["abundance"][:, 0], axis=1)[:, 2]
+        for draws in (white, chain.draws)
+    )
+    assert exact.mean() < 2.5 * exact.std()  # a plain Gaussian would cross zero
+    assert found.min() > 0
+    ends = [0.05, 0.5, 0.95]
+    np.testing.assert_allclose(
+        np.quantile(found, ends), np.quantile(exact, ends), atol=0.3 * exact.std()
+    )
 
 
 def test_the_check_measures_the_departure_from_a_normal():

@@ -198,6 +198,23 @@ def test_counts_and_dispersion_edited_in_place_are_noticed(dispersion):
             assert_close(function(), reference.logp(**data), 1e-12)
 
 
+@pytest.mark.parametrize("offset", [2, 3])
+def test_sources_of_different_ranks(offset):
+    """Rows of zeros are skipped. Rows that are as good as zero are not, and must give the same."""
+    rng = np.random.default_rng(0)
+    basis = rng.normal(size=(4, 3, 70))
+    data = {
+        "counts": rng.poisson(9.0, (6, 70)).astype(float),
+        "weights": rng.dirichlet(np.ones(4), 6),
+        "offset": rng.normal(size=(6, 4, 70)[-offset:]),
+        "latents": rng.normal(size=(6, 4, 3)),
+    }
+    used = np.array([[0, 0, 0], [1, 0, 0], [0, 1, 0], [1, 1, 1]])[:, :, None]
+    found, expected = (evaluate(data | {"basis": basis * (used + tiny)}) for tiny in (0, 1e-30))
+    for name, value in expected.items():
+        assert_close(found[name], value, 1e-13)
+
+
 def test_exposure_defaults_to_the_row_totals():
     data = problem(3, 2, 9, dispersion=1)
     del data["exposure"]

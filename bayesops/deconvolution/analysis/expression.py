@@ -19,7 +19,7 @@ from bayesops.deconvolution.model.priors import profile_centre
 
 _ROUNDS, _DISPERSION_ROUNDS = 7, (0, 1, 2, 4)
 _FRACTION_DRAWS = 32
-_SAMPLES_AT_ONCE = 256
+_SAMPLES_AT_ONCE = 16  # so that their arrays stay in the processor's cache
 
 
 def split_counts(point: Point, counts: np.ndarray) -> np.ndarray:
@@ -62,16 +62,12 @@ def _fit_profiles(
             update_dispersion(point, counts, covariance)
     # To first order, how the profiles would follow other draws of the fractions.
     expected = point.expected()
-    pulls = [
-        sum(
-            (share * other * expected.information).T @ move[rows]
-            for other, move in zip(expected.shares, moves, strict=True)
-        )
-        for share in expected.shares
-    ]
-    variance = (covariance @ np.stack(pulls, axis=1)).var(axis=2) + np.diagonal(
-        covariance, axis1=1, axis2=2
-    )
+    profile, weights = np.exp(point.profile), expected.information / expected.mean**2
+    abundances = np.exp(point.abundance)
+    pairs = abundances[:, :, None, None] * (abundances[:, :, None] * moves[rows])[:, None]
+    sums = (weights.T @ pairs.reshape(len(rows), -1)).reshape(-1, *pairs.shape[1:])
+    changes = covariance @ (np.einsum("gjkd,kg->gjd", sums, profile) * profile.T[:, :, None])
+    variance = changes.var(axis=2) + np.diagonal(covariance, axis1=1, axis2=2)
     return point, np.sqrt(variance.T)
 
 
@@ -87,8 +83,8 @@ def infer_expression(
     fractions = np.eye(sources)[cohort.pure_source]
     fractions[mixtures] = posterior["read_fraction"].mean(("chain", "draw"))
     draws = some_draws(posterior[["read_fraction"]], _FRACTION_DRAWS)["read_fraction"].to_numpy()
-    moves = np.zeros((sources, len(fractions), len(draws)))
-    moves[:, mixtures] = (draws / fractions[mixtures] - 1).T
+    moves = np.zeros((*fractions.shape, len(draws)))
+    moves[mixtures] = (draws / fractions[mixtures] - 1).transpose(1, 2, 0)
     with np.errstate(divide="ignore"):
         abundance = np.log(fractions * cohort.totals[:, None])
     rows = representative_samples(cohort.pure_source)
@@ -98,11 +94,12 @@ def infer_expression(
     def fill(genes: slice) -> int:
         point, log_sd[:, genes] = _fit_profiles(cohort, genes, rows, abundance, moves, independence)
         log_mean[:, genes] = point.profile
+        counts = cohort.counts_of(genes, mixtures)
         for first in range(0, len(mixtures), _SAMPLES_AT_ONCE):
             place = slice(first, first + _SAMPLES_AT_ONCE)
             these = without_factors(abundance[mixtures[place]], point.profile)
             these.dispersion, these.independence = point.dispersion, independence
-            split = split_counts(these, cohort.counts_of(genes, mixtures[place]))
+            split = split_counts(these, counts[place])
             parts[:, genes, place] = split.transpose(0, 2, 1)
         return genes.stop
 

@@ -15,7 +15,7 @@ type Pullback = Callable[[np.ndarray], np.ndarray]
 type Mapped = tuple[np.ndarray, np.ndarray | float, Pullback]
 
 SKEW_WIDTH = 2.0
-_LOWEST_HEIGHT = -500.0  # softplus underflows further down
+_LONGEST_TAIL = 500.0  # of softplus, which underflows further out
 
 
 class Bijection(Protocol):
@@ -68,18 +68,40 @@ class Marginals:
 
 
 @dataclass(frozen=True)
-class LowRank:
-    """Multiply the coordinates along a few orthonormal directions by a matrix."""
-
-    directions: np.ndarray  # (k, n)
-    root: np.ndarray  # (k, k): their covariance becomes root.T @ root
+class Linear:
+    root: np.ndarray  # a standard normal gets the covariance root.T @ root
 
     def __call__(self, x: np.ndarray) -> Mapped:
-        def multiply(vector: np.ndarray, matrix: np.ndarray) -> np.ndarray:
-            along = vector @ self.directions.T
-            return vector + (along @ matrix - along) @ self.directions
+        return x @ self.root, 0.0, lambda gradient: self.root @ gradient
 
-        return multiply(x, self.root), 0.0, lambda gradient: multiply(gradient, self.root.T)
+
+@dataclass(frozen=True)
+class Subspace:
+    """Apply `maps` to the coordinates along a few orthonormal directions, and keep the rest."""
+
+    # Sets of directions, each as the positions where they are not zero, and their values there.
+    directions: tuple[tuple[slice | np.ndarray, np.ndarray], ...]
+    maps: tuple[Bijection, ...]
+
+    def coordinates(self, x: np.ndarray) -> np.ndarray:
+        return np.concatenate([x[..., at] @ rows.T for at, rows in self.directions], axis=-1)
+
+    def moved(self, x: np.ndarray, distances: np.ndarray) -> np.ndarray:
+        y, first = np.broadcast_to(x, (*distances.shape[:-1], x.shape[-1])).copy(), 0
+        for at, rows in self.directions:
+            y[..., at] += distances[..., first : first + len(rows)] @ rows
+            first += len(rows)
+        return y
+
+    def __call__(self, x: np.ndarray) -> Mapped:
+        before = self.coordinates(x)
+        after, log_jacobian, within = compose(self.maps, before)
+
+        def pullback(gradient: np.ndarray) -> np.ndarray:
+            along = self.coordinates(gradient)
+            return self.moved(gradient, within(along) - along)
+
+        return self.moved(x, after - before), log_jacobian, pullback
 
 
 @dataclass(frozen=True)
@@ -135,9 +157,11 @@ class Conditionals:
                 w += np.einsum("ib,...ib->...b", self.regression[k, :k], r[..., :k, :])
             if k < bounded:
                 h = height[..., k, :] = np.maximum(
-                    self.height[k] + self.gain[k] * w, _LOWEST_HEIGHT
+                    self.height[k] + self.gain[k] * w, -_LONGEST_TAIL
                 )
-                level[..., k, :] = np.maximum(h, 0) + np.log1p(np.exp(-np.abs(h)))
+                level[..., k, :] = np.maximum(h, 0) + np.log1p(
+                    np.exp(-np.minimum(np.abs(h), _LONGEST_TAIL))
+                )
                 w[...] = level[..., k, :] * self.sd[k] - 1
         r[..., :bounded, :] = log_change = np.log(level * self.sd[:bounded])
         y[..., self.index] = r

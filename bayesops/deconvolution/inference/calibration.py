@@ -15,7 +15,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from bayesops.deconvolution.inference.bijections import SKEW_WIDTH, Marginals
+from bayesops.deconvolution.inference.bijections import SKEW_WIDTH, Linear, Marginals
 from bayesops.deconvolution.inference.measurements import with_measurements
 from bayesops.deconvolution.inference.target import Density, Target
 from bayesops.deconvolution.inference.whitening import Whitening, from_information
@@ -80,13 +80,18 @@ def _rescale_slow_directions(
         logp, gradient = of_counts({name: values[name] for name in COUNT_VARIABLES})
         return logp, {name: np.zeros_like(value) for name, value in values.items()} | gradient
 
-    slow = whitening.slow_directions
-    base = base - (base @ slow.directions.T) @ slow.directions
-    ahead, behind = (gradients(whitening, density, base + s * slow.directions) for s in (1, -1))
-    precision = (behind - ahead).reshape(slow.directions.shape) @ slow.directions.T / 2
+    shared, slow = whitening.shared, slice(whitening.slow_count)
+    if not whitening.slow_count:
+        return whitening
+    correction, origin = np.eye(whitening.shared_count), -shared.coordinates(base)
+    ahead, behind = (
+        gradients(whitening, density, shared.moved(base, origin + sign * correction[slow]))
+        for sign in (1, -1)
+    )
+    precision = shared.coordinates(behind - ahead)[:, slow] / 2
     eigenvalues, rotation = np.linalg.eigh((precision + precision.T) / 2)
-    correction = rotation * np.clip(eigenvalues, *_PRECISION_RANGE) ** -0.5 @ rotation.T
-    return replace(whitening, slow_directions=replace(slow, root=correction @ slow.root))
+    correction[slow, slow] = rotation * np.clip(eigenvalues, *_PRECISION_RANGE) ** -0.5 @ rotation.T
+    return whitening.with_shared(Linear(correction))
 
 
 def calibrate(

@@ -1,8 +1,9 @@
 """Each source's dispersion for each gene, by empirical Bayes shrinkage towards a trend.
 
-    variance[s, g]       = mean + mean^2 * sum_j noise_shares[j, s, g] * dispersion[j, g]
+    variance[s, g]       = mean + mean^2 * sum_j ((1 - i) share + i share^2) * dispersion[j, g]
     log dispersion[j, g] = trend_j(expression) + Normal(0, 0.7)[g] + Normal(0, 0.5)[j, g]
 
+A share is source j's part of the mean, and i is the independence of the sources' noise.
 The fit is a pseudo-likelihood: a gamma regression of squared residuals on their variances, by
 Fisher scoring. Each residual is divided by one minus its leverage, the diagonal of the hat
 matrix, to make up for what the fit has taken from it.
@@ -11,7 +12,8 @@ matrix, to make up for what the fit has taken from it.
 import numpy as np
 from scipy.special import softmax
 
-from bayesops.deconvolution.model.mean import TYPICAL_DISPERSION, Expected, Point, noise_shares
+from bayesops.deconvolution.model.expected import Expected
+from bayesops.deconvolution.model.mean import TYPICAL_DISPERSION, Point
 
 LEAST, GREATEST = 1e-5, 20.0
 _GENE_SPREAD = 0.7  # prior sd of a gene's log dispersion about the trend, shared by the sources
@@ -28,19 +30,15 @@ def _hat_functions(level: np.ndarray) -> np.ndarray:
     return np.maximum(1 - np.abs(position[:, None] - np.arange(knots)), 0)
 
 
-def approximate_leverage(
-    point: Point, expected: Expected, gene_covariance: np.ndarray
-) -> np.ndarray:
+def _leverage(point: Point, expected: Expected, gene_covariance: np.ndarray) -> np.ndarray:
     """(S, G): exact through each gene's profiles, and on average through the other parameters."""
-    genes = expected.mean.shape[1]
-    shares = expected.shares.transpose(2, 1, 0)
-    own = np.einsum("gsj,gsj->sg", shares @ gene_covariance, shares)
-    present = np.isfinite(point.abundance)
-    per_sample = present @ (1 + point.ranks) / genes
-    loadings = np.einsum(
-        "jsg,j->sg", expected.shares, point.ranks / np.maximum(present.sum(axis=0), 1)
-    )
-    return own * expected.information + per_sample[:, None] + loadings
+    present, genes = np.isfinite(point.abundance), expected.mean.shape[1]
+    leverage = expected.blend_pairs(gene_covariance) * expected.information
+    leverage += (present @ (1 + point.ranks) / genes)[:, None]
+    if point.ranks.any():
+        per_loading = point.ranks / np.maximum(present.sum(axis=0), 1)
+        leverage += expected.blend(np.tile(per_loading[:, None], genes))
+    return leverage
 
 
 def _squared_residuals(counts: np.ndarray, expected: Expected, leverage: np.ndarray) -> np.ndarray:
@@ -50,18 +48,26 @@ def _squared_residuals(counts: np.ndarray, expected: Expected, leverage: np.ndar
 def update_dispersion(point: Point, counts: np.ndarray, gene_covariance: np.ndarray) -> None:
     """One damped scoring step."""
     expected = point.expected()
-    leverage = approximate_leverage(point, expected, gene_covariance)
+    leverage = _leverage(point, expected, gene_covariance)
     mean, (sources, genes) = expected.mean, point.dispersion.shape
-    variance = mean * (1 + expected.dispersion * mean)
+    variance = mean * expected.variance_per_mean
     ratio = _squared_residuals(counts, expected, leverage) / variance
     kurtosis = 2 + 6 * expected.dispersion + 1 / variance
     ratio = np.minimum(ratio, _GREATEST_SQUARED_RESIDUAL * np.sqrt(kurtosis / 2))
     weight = np.maximum(1 - leverage, 0) / kurtosis
-    slopes = noise_shares(expected.shares, point.independence) * (mean**2 / variance)
-    slopes = (slopes * point.dispersion[:, None]).transpose(2, 0, 1)
-    fisher = (slopes * weight.T[:, None]) @ slopes.transpose(0, 2, 1)
-    current = np.log(point.dispersion.T)[:, :, None]
-    working_response = slopes @ (weight * (ratio - 1)).T[:, :, None] + fisher @ current
+    # The log variance's slope along log dispersion j is information * dispersion[j] * its share.
+    shared, own = 1 - point.independence, point.independence
+    weight *= expected.information
+    residuals = weight * (ratio - 1)
+    score = shared * expected.by_gene(residuals) + own * expected.by_gene(residuals, 2)
+    weight *= expected.information
+    mixed = shared * own * expected.pairs_by_gene(weight, 1, 2)
+    fisher = shared**2 * expected.pairs_by_gene(weight) + mixed + mixed.transpose(0, 2, 1)
+    fisher += own**2 * expected.pairs_by_gene(weight, 2, 2)
+    column = point.dispersion.T[:, :, None]
+    fisher *= column * column.transpose(0, 2, 1)
+    current = np.log(column)
+    working_response = column * score[:, :, None] + fisher @ current
 
     # The trend is the generalised least-squares fit, with the genes' own terms integrated out.
     prior = _GENE_SPREAD**2 + _SOURCE_SPREAD**2 * np.eye(sources)
@@ -89,12 +95,9 @@ def update_independence(point: Point, counts: np.ndarray, gene_covariance: np.nd
     It is the mean over a grid, weighted by the Gaussian pseudo-likelihood.
     """
     expected = point.expected()
-    leverage = approximate_leverage(point, expected, gene_covariance)
+    leverage = _leverage(point, expected, gene_covariance)
     squares, mean = _squared_residuals(counts, expected, leverage), expected.mean
-    common, own = (
-        np.einsum("jsg,jg->sg", noise_shares(expected.shares, end), point.dispersion)
-        for end in (0, 1)
-    )
+    common, own = (expected.blend(point.dispersion, power) for power in (1, 2))
     weight = 1 / (2 + 6 * expected.dispersion + 1 / mean)
     fits = []
     for value in _INDEPENDENCE_GRID:

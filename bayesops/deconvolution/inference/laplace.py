@@ -17,7 +17,6 @@ from bayesops.deconvolution.inference.calibration import gradients
 from bayesops.deconvolution.inference.draws import Recorder
 from bayesops.deconvolution.inference.target import Density
 from bayesops.deconvolution.inference.whitening import Whitening
-from bayesops.deconvolution.model.specification import COUNT_VARIABLES
 
 ADVI_STEPS = 500
 _FIRST_RATE, _LAST_RATE, _DECAY = 0.02, 0.001, 0.99
@@ -37,9 +36,7 @@ def check(whitening: Whitening, density: Density, rng: np.random.Generator) -> D
     white = rng.normal(size=(_CHECKED_DRAWS, layout.size))
     residuals = np.nan_to_num(gradients(whitening, density, white) + white, nan=np.inf)
     squares = layout.split((residuals**2).mean(axis=0))
-    slow = ((residuals @ whitening.slow_directions.directions.T) ** 2).mean(axis=0)
-    others = [squares[name] for name in squares if name not in (*COUNT_VARIABLES, "scatter_noise")]
-    shared = np.concatenate([slow, *others], axis=None).max(initial=0)
+    shared = (whitening.shared.coordinates(residuals) ** 2).mean(axis=0).max(initial=0)
     return Departure(squares["abundance"].max(axis=1), float(shared))
 
 

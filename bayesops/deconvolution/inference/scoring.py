@@ -13,7 +13,12 @@ from scipy.special import softmax
 
 from bayesops.deconvolution.inputs.cohort import MIXTURE
 from bayesops.deconvolution.model import priors
-from bayesops.deconvolution.model.information import precision, sample_features, sample_precision
+from bayesops.deconvolution.model.information import (
+    gene_precision,
+    precision,
+    sample_features,
+    sample_precision,
+)
 from bayesops.deconvolution.model.mean import Point
 
 _LONGEST_STEP = 1.0
@@ -49,16 +54,23 @@ def update_genes(
     """One step for the log profiles, and perhaps the loadings. Returns each gene's covariance."""
     expected, count, prior = point.expected(), len(point.profile), priors.log_profile(centre)
     profile = np.where(np.isfinite(centre), point.profile, prior.mu)
-    features = expected.shares.transpose(2, 0, 1)
-    slope, from_priors = prior.slope(profile), prior.precision(profile)
+    slope, from_priors, score = (
+        prior.slope(profile),
+        prior.precision(profile),
+        expected.score(counts),
+    )
     if with_loadings:
         (sources, factors), loadings = point.active, point.basis[point.active]
-        by_loading = features[:, sources] * point.latents[:, sources, factors].T
-        features = np.concatenate([features, by_loading], axis=1)
+        shares = expected.shares.transpose(2, 0, 1)
+        by_loading = shares[:, sources] * point.latents[:, sources, factors].T
+        features = np.concatenate([shares, by_loading], axis=1)
         slope = np.vstack([slope, priors.LOADING.slope(loadings)])
         from_priors = np.vstack([from_priors, np.full(loadings.shape, priors.LOADING.sigma**-2)])
-    gradient = (features @ expected.score(counts).T[:, :, None])[:, :, 0] + slope.T
-    step, covariance = _solve(gradient, precision(features, expected.information.T, from_priors.T))
+        gradient = (features @ score.T[:, :, None])[:, :, 0]
+        matrices = precision(features, expected.information.T, from_priors.T)
+    else:
+        gradient, matrices = expected.by_gene(score), gene_precision(expected, from_priors.T)
+    step, covariance = _solve(gradient + slope.T, matrices)
     point.profile += step[:, :count].T
     if with_loadings:
         point.basis[point.active] += step[:, count:].T

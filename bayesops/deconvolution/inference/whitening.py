@@ -12,7 +12,7 @@ tumour gets purer while the tumour profile gets less extreme. Randomised subspac
 them, and the precision within their span is whitened exactly (the Rayleigh-Ritz method).
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -20,18 +20,23 @@ from bayesops.deconvolution.inference.bijections import (
     Affine,
     Bijection,
     Conditionals,
-    LowRank,
+    Linear,
     Mapped,
     Marginals,
-    Regression,
+    Subspace,
     Symmetries,
     compose,
 )
 from bayesops.deconvolution.inference.target import Density, Layout
 from bayesops.deconvolution.model import information, priors
 from bayesops.deconvolution.model.density import Values
-from bayesops.deconvolution.model.mean import Expected, Point
-from bayesops.deconvolution.model.specification import COUNT_VARIABLES, Specification
+from bayesops.deconvolution.model.expected import Expected
+from bayesops.deconvolution.model.mean import Point
+from bayesops.deconvolution.model.specification import (
+    COUNT_VARIABLES,
+    SCALE_VARIABLES,
+    Specification,
+)
 
 _LEAST_CORRELATION = 0.4
 _SPARE_DIRECTIONS, _MOST_DIRECTIONS, _SWEEPS = 6, 48, 5
@@ -45,22 +50,27 @@ class Whitening:
     layout: Layout
     adapted: Affine  # by the warm-up of NUTS, or by ADVI
     marginals: Marginals
-    measurements: tuple[Regression, ...]
-    slow_directions: LowRank
+    shared: Subspace  # the slow directions, then the scale's variables: they move all samples
     blocks: tuple[Bijection, ...]
 
     @property
     def maps(self) -> list[Bijection]:
-        return [
-            self.adapted,
-            self.marginals,
-            *self.measurements,
-            self.slow_directions,
-            *self.blocks,
-        ]
+        return [self.adapted, self.marginals, self.shared, *self.blocks]
 
     def __call__(self, white: np.ndarray) -> Mapped:
         return compose(self.maps, white)
+
+    @property
+    def slow_count(self) -> int:
+        return sum(len(rows) for _, rows in self.shared.directions[:2])
+
+    @property
+    def shared_count(self) -> int:
+        return sum(len(rows) for _, rows in self.shared.directions)
+
+    def with_shared(self, first: Bijection) -> "Whitening":
+        """With one more map of the shared coordinates, ahead of the others."""
+        return replace(self, shared=replace(self.shared, maps=(first, *self.shared.maps)))
 
     def values(self, white: np.ndarray) -> Values:
         return self.layout.split(self(white)[0])
@@ -135,6 +145,33 @@ def _canonical_correlations(
     return left, correlations[keep], right.T[keep].reshape(-1, genes, sources)
 
 
+def _slow_root(
+    correlations: np.ndarray, moves: np.ndarray, symmetries: Symmetries, prior: np.ndarray
+) -> np.ndarray:
+    """The square root of the covariance along the singular vectors, which make these `moves`."""
+    precision = np.eye(len(moves)) + np.kron([[0, 1], [1, 0]], np.diag(correlations))
+    # The likelihood does not see the symmetries being magnified, but the priors do.
+    magnified = moves + (moves[:, symmetries.index] * symmetries.weights).sum(2) @ symmetries.lines
+    precision += (magnified * prior) @ magnified.T - (moves * prior) @ moves.T
+    eigenvalues, rotation = np.linalg.eigh(precision)
+    return rotation * np.maximum(eigenvalues, _LEAST_EIGENVALUE) ** -0.5 @ rotation.T
+
+
+def _shared_subspace(layout: Layout, slow: np.ndarray, slow_root: np.ndarray) -> Subspace:
+    """Half of the `slow` directions lie among the samples' parameters, half among the genes'."""
+    of_samples = slice(layout.slices["abundance"].start, layout.slices["latents"].stop)
+    of_genes = layout.slices["log_profile"]
+    of_scale = np.flatnonzero(layout.join({n: n in SCALE_VARIABLES for n in layout.shapes}))
+    directions = (
+        (of_samples, slow[: len(slow) // 2, of_samples].copy()),
+        (of_genes, slow[len(slow) // 2 :, of_genes].copy()),
+        (of_scale, np.eye(len(of_scale))),
+    )
+    root = np.eye(len(slow) + len(of_scale))
+    root[: len(slow), : len(slow)] = slow_root
+    return Subspace(directions, (Linear(root),))
+
+
 def from_information(
     specification: Specification, layout: Layout, centre: Values, sds: Values
 ) -> Whitening:
@@ -146,44 +183,36 @@ def from_information(
     gene_prior = priors.log_profile(specification.centre).precision(centre["log_profile"]).T
     features = information.sample_features(point, expected)
     covariance = np.linalg.inv(information.precision(features, expected.information, sample_prior))
-    gene_precision = information.precision(
-        expected.shares.transpose(2, 0, 1), expected.information.T, gene_prior
-    )
+    gene_precision = information.gene_precision(expected, gene_prior)
     samples = Conditionals.from_covariance(of_samples, covariance, sources)
     genes = Conditionals.from_covariance(of_genes, np.linalg.inv(gene_precision), sources)
 
-    def vectors(for_samples: np.ndarray, for_genes: np.ndarray) -> np.ndarray:
-        rows = np.zeros((len(for_samples) + len(for_genes), layout.size + 1))
-        rows[: len(for_samples), of_samples] = for_samples
-        rows[len(for_samples) :, of_genes] = for_genes
-        return rows[:, :-1]
-
-    prior = vectors(np.broadcast_to(sample_prior, (1, *of_samples.shape)), gene_prior[None]).sum(0)
+    prior = np.zeros(layout.size + 1)  # the last place takes what an absent source would have
+    prior[of_samples], prior[of_genes] = sample_prior, gene_prior
+    prior = prior[:-1]
     variance = np.diagonal(covariance, axis1=1, axis2=2)
     symmetries = _symmetries(point, of_samples, of_genes, variance, prior)
 
     sample_roots, gene_roots = _root(samples, of_samples), _root(genes, of_genes)
     left, correlations, right = _canonical_correlations(point, expected, sample_roots, gene_roots)
 
-    span = vectors(left, right)
-    # The likelihood does not see the symmetries being magnified, but the priors do.
-    moves = vectors(
+    def as_vectors(for_samples: np.ndarray, for_genes: np.ndarray) -> np.ndarray:
+        rows = np.zeros((len(for_samples) + len(for_genes), layout.size + 1))
+        rows[: len(for_samples), of_samples] = for_samples
+        rows[len(for_samples) :, of_genes] = for_genes
+        return rows[:, :-1]
+
+    moves = as_vectors(
         np.einsum("spq,ksq->ksp", sample_roots, left), np.einsum("gpq,kgq->kgp", gene_roots, right)
     )
-    magnified = moves + (moves[:, symmetries.index] * symmetries.weights).sum(2) @ symmetries.lines
-    precision = np.eye(len(span)) + np.kron([[0, 1], [1, 0]], np.diag(correlations))
-    precision += (magnified * prior) @ magnified.T - (moves * prior) @ moves.T
-    eigenvalues, rotation = np.linalg.eigh(precision)
-    directions = rotation.T @ span
-    stretch = np.maximum(eigenvalues, _LEAST_EIGENVALUE) ** -0.5
-
+    root = _slow_root(correlations, moves, symmetries, prior)
+    shared = _shared_subspace(layout, as_vectors(left, right), root)
     zeros, ones = np.zeros(layout.size), np.ones(layout.size)
     scales = layout.join(dict.fromkeys(COUNT_VARIABLES, 1.0) | sds)
     return Whitening(
         layout,
         Affine(zeros, ones),
         Marginals(zeros, ones, zeros),
-        (),
-        LowRank(directions, np.diag(stretch)),
+        shared,
         (samples, genes, symmetries, Affine(layout.join(centre), scales)),
     )

@@ -9,12 +9,11 @@ import numpy as np
 
 from bayesops.deconvolution.model import priors, scale
 from bayesops.deconvolution.model.mean import all_abundances
-from bayesops.deconvolution.model.specification import Specification
+from bayesops.deconvolution.model.specification import SCALE_VARIABLES, Specification
 
 type Values = dict[str, np.ndarray]  # unconstrained, by the variable's name
 
 _NUDGE = 1e-6
-_MEASURED = ("purest", "standard_log_yield", "scatter", "estimate_bias")
 
 
 def constrained(specification: Specification, values: Mapping[str, np.ndarray]) -> Values:
@@ -57,34 +56,35 @@ def _measurements_term(specification: Specification, values: Values) -> tuple[fl
     abundance = all_abundances(np, variables, data.pure)
 
     def by_mixture(changed: Values) -> np.ndarray:
+        """(n, mixtures): the log density at n other values of one variable."""
         given = variables | {n: data.priors[n].constrain(value) for n, value in changed.items()}
         given |= scale.derived_variables(np, data.scale, abundance, given)
         _, expected = scale.fractions(np, data.scale.unknown, given["abundance"], given)
-        terms = np.zeros(len(expected))
-        for name, (error, sigma) in scale.measurement_errors(
-            np, data.scale, expected, given
-        ).items():
+        terms = np.zeros((len(next(iter(changed.values()))), expected.shape[-2]))
+        errors = scale.measurement_errors(np, data.scale, expected, given)
+        for name, (error, sigma) in errors.items():
             measured = getattr(data.scale, name)
             density = priors.MEASUREMENT_ERROR.log_density(error / sigma) - np.log(sigma)
-            terms += np.bincount(measured.rows, measured.weights * density, len(terms))
+            np.add.at(terms, (slice(None), measured.rows), measured.weights * density)
         return terms
 
     def slopes(name: str) -> np.ndarray:
         """(mixtures, n): along each of the variable's n entries, or columns."""
         value = values[name]
-        nudges = _NUDGE * np.eye(value.shape[-1]) if value.ndim else np.array([_NUDGE])
-        ends = [by_mixture({name: value + n}) - by_mixture({name: value - n}) for n in nudges]
-        return np.transpose(ends) / (2 * _NUDGE)
+        count = value.shape[-1] if value.ndim else 1
+        nudges = _NUDGE * np.eye(count).reshape(count, *(1, count)[2 - value.ndim :])
+        ends = by_mixture({name: value + np.concatenate([nudges, -nudges])})
+        return (ends[:count] - ends[count:]).T / (2 * _NUDGE)
 
-    gradient = {n: slopes(n).sum(axis=0).reshape(values[n].shape) for n in _MEASURED if n in values}
+    names = [name for name in SCALE_VARIABLES if name in values]
+    gradient = {name: slopes(name).sum(axis=0).reshape(values[name].shape) for name in names}
     # A source's reads per abundance act as its abundances do, and depend on all of them.
     own, conversion = slopes("abundance"), data.scale.conversion
     reads = abundance * conversion.estimate
     through_reads = -(own.sum(axis=0) @ conversion.response) / reads.sum(axis=1)
-    gradient["conversion_error"] = own.sum(axis=0) @ conversion.error
     gradient["abundance"] = own + (through_reads[:, None] * reads)[: len(own)]
     gradient["reference_abundance"] = (through_reads * reads.sum(axis=1))[len(own) :]
-    return float(by_mixture({}).sum()), gradient
+    return float(by_mixture({"abundance": values["abundance"][None]}).sum()), gradient
 
 
 def log_density(specification: Specification, values: Values) -> tuple[float, Values]:

@@ -3,8 +3,9 @@
 import numpy as np
 
 from bayesops.deconvolution.model import priors
+from bayesops.deconvolution.model.expected import Expected
 from bayesops.deconvolution.model.families import Exponential
-from bayesops.deconvolution.model.mean import Expected, Point
+from bayesops.deconvolution.model.mean import Point
 
 
 def precision(features: np.ndarray, information: np.ndarray, from_priors: np.ndarray) -> np.ndarray:
@@ -16,7 +17,15 @@ def precision(features: np.ndarray, information: np.ndarray, from_priors: np.nda
 def sample_features(point: Point, expected: Expected) -> np.ndarray:
     """The log means' derivatives by each sample's log abundances, then latents: (S, p, G)."""
     shares, (sources, factors) = expected.shares.transpose(1, 0, 2), point.active
+    if not len(sources):
+        return shares
     return np.concatenate([shares, shares[:, sources] * point.basis[sources, factors]], axis=1)
+
+
+def gene_precision(expected: Expected, from_priors: np.ndarray) -> np.ndarray:
+    """(G, J, J): of each gene's log profiles. `from_priors` is (G, J)."""
+    fisher = expected.pairs_by_gene(expected.information)
+    return fisher + from_priors[..., None] * np.eye(fisher.shape[1])
 
 
 def sample_prior_precision(sources: int, size: int) -> np.ndarray:

@@ -14,9 +14,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.special import softmax
 
+from bayesops.deconvolution.model.expected import Expected, ExpectedWithoutFactors
+
 type Tensor = Any  # a NumPy array or a PyTensor variable, to go with `xp`: numpy or pytensor.tensor
 
-_LEAST_MEAN, _LEAST_DISPERSION = 1e-30, 1e-8
 TYPICAL_DISPERSION = 0.1
 
 
@@ -48,35 +49,11 @@ class Point:
             parts[j] *= np.exp(self.latents[:, j] @ self.basis[j])
         return parts
 
-    def expected(self) -> "Expected":
-        shares = self.parts()
-        mean = shares.sum(axis=0) + _LEAST_MEAN
-        shares /= mean
-        dispersion = np.einsum(
-            "jsg,jg->sg", noise_shares(shares, self.independence), self.dispersion
-        )
-        return Expected(mean, shares, np.maximum(dispersion, _LEAST_DISPERSION))
-
-
-@dataclass
-class Expected:
-    mean: np.ndarray  # (S, G)
-    shares: np.ndarray  # (J, S, G): each source's part of the mean
-    dispersion: np.ndarray  # (S, G)
-
-    @property
-    def information(self) -> np.ndarray:
-        """Each count's Fisher information about its log mean."""
-        return self.mean / (1 + self.dispersion * self.mean)
-
-    def score(self, counts: np.ndarray) -> np.ndarray:
-        """The derivative of each count's log-likelihood by its log mean."""
-        return (counts - self.mean) / (1 + self.dispersion * self.mean)
-
-
-def noise_shares(shares: np.ndarray, independence: float) -> np.ndarray:
-    """How much of each source's dispersion a mixture has: independent noise averages out."""
-    return shares * (1 - independence + independence * shares)
+    def expected(self) -> Expected:
+        noise = self.dispersion, self.independence
+        if self.ranks.any():
+            return Expected(self.parts(), *noise)
+        return ExpectedWithoutFactors(np.exp(self.abundance), np.exp(self.profile), *noise)
 
 
 def without_factors(abundance: np.ndarray, profile: np.ndarray) -> Point:

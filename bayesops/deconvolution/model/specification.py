@@ -16,6 +16,8 @@ from bayesops.deconvolution.model.mean import Factors, Point, Tensor, factors_of
 from bayesops.deconvolution.model.scale import ScaleData, scale_data
 
 COUNT_VARIABLES = ("log_profile", "abundance", "reference_abundance", "latents")
+# Those that anchors and estimates inform.
+SCALE_VARIABLES = ("conversion_error", "purest", "standard_log_yield", "scatter", "estimate_bias")
 # ArviZ keeps the name "sample" for itself, so samples are "library", "mixture" and "reference".
 DIMS: dict[str, tuple[str, ...]] = {
     "log_profile": ("source", "gene"),

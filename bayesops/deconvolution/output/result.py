@@ -20,7 +20,6 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _log = logging.getLogger("bayesops.deconvolution")
-_COMPRESSED = {"compression": "gzip", "compression_opts": 1, "shuffle": True}
 
 
 @dataclass(eq=False, repr=False)
@@ -187,9 +186,6 @@ class Deconvolution(Scores):
         io.write_csv(self.profiles, folder / "profiles.csv")
         # HDF5 can crash on a full disk, so it writes to memory and Python writes the file.
         (folder / "posterior.nc").write_bytes(self.idata.to_netcdf(engine="h5netcdf"))
-        encoding = {"expression": _COMPRESSED}
-        (folder / "expression.nc").write_bytes(
-            self.expression.to_netcdf(engine="h5netcdf", encoding=encoding)
-        )
+        (folder / "expression.nc").write_bytes(self.expression.to_netcdf(engine="h5netcdf"))
         report = render_report(self, (folder / "proportions.png").read_bytes())
         (folder / "report.html").write_text(report, "utf-8")

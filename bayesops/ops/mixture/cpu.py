@@ -222,6 +222,7 @@ def _allocate_block(problem: Problem, samples: int) -> Block:
         _aligned((1, 1, padded))[0, 0],
         _aligned((1, 1, noise.TILE_SCRATCH))[0, 0],
         np.empty((sources + 1, genes)),
+        np.empty(len(problem.basis), np.int64),
     )
 
 
@@ -237,6 +238,7 @@ def _evaluate(problem: Problem, given_slab: int) -> Results:
     slabs = -(-samples // slab)
     size = -(-slab // -(-slab // _BLAS_BLOCK)) if rank > BLAS_ABOVE_RANK else GROUP
     block = _allocate_block(problem, size)
+    products.find_ranks(problem.basis, block.ranks)
     dispersion_summary = (True, 1.0, np.uint64(0))
     if len(problem.dispersion) == 1:
         dispersion_summary = noise.read_dispersion(problem.dispersion, 0, block.dispersion_table)

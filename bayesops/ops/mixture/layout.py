@@ -65,6 +65,7 @@ class Block(NamedTuple):
     dispersion_slope: np.ndarray  # (G,): dispersion times the partial's mean-dependent part
     tile: np.ndarray  # what noise.py keeps of one tile
     logs: np.ndarray  # (J + 1, G), touched by the log-space path only
+    ranks: np.ndarray  # of each basis, without the rows of zeros that pad it
 
 
 @stage

@@ -39,6 +39,18 @@ def _offset(problem: Problem, s: int, j: int, g: int) -> Any:
 
 
 @stage
+def find_ranks(basis: np.ndarray, ranks: np.ndarray) -> None:
+    """Sources that differ in rank share one array, and need not pay for its padding."""
+    for b in range(len(basis)):
+        ranks[b] = 0
+        for k in range(basis.shape[1]):
+            for loading in basis[b, k]:
+                if loading != 0:
+                    ranks[b] = k + 1
+                    break
+
+
+@stage
 def multiply_and_exponentiate(problem: Problem, block: Block, first: int) -> None:
     """The profiles and their totals, for GROUP samples."""
     basis, z, (sources, _, genes) = problem.basis, block.latents, block.profiles.shape
@@ -46,17 +58,22 @@ def multiply_and_exponentiate(problem: Problem, block: Block, first: int) -> Non
     for start in range(0, genes, TILE):
         for j in range(sources):
             source = at(basis, 0, j)
+            rank = block.ranks[source]
+            alike = rank == 0 and len(problem.offset) == 1
             t0 = t1 = t2 = t3 = full(0.0, PAIR)
             for g in range(start, min(start + TILE, genes), PAIR):
                 a = b = c = d = _offset(problem, first, j, g)
                 if len(problem.offset) > 1:
                     b, c = _offset(problem, first + 1, j, g), _offset(problem, first + 2, j, g)
                     d = _offset(problem, first + 3, j, g)
-                for k in range(basis.shape[1]):
+                for k in range(rank):
                     column = load(basis, (source, k, g), PAIR)
                     a, b = fma(column, z[j, 0, k], a), fma(column, z[j, 1, k], b)
                     c, d = fma(column, z[j, 2, k], c), fma(column, z[j, 3, k], d)
-                a, b, c, d = fast_exp(a), fast_exp(b), fast_exp(c), fast_exp(d)
+                if alike:
+                    a = b = c = d = fast_exp(a)
+                else:
+                    a, b, c, d = fast_exp(a), fast_exp(b), fast_exp(c), fast_exp(d)
                 store_whole(block.profiles, (j, 0, g), a)
                 store_whole(block.profiles, (j, 1, g), b)
                 store_whole(block.profiles, (j, 2, g), c)
@@ -88,7 +105,8 @@ def _latents_partial(
     block: Block, basis: np.ndarray, j: int, i: int, start: int, stop: int
 ) -> None:
     """Add cotangents @ basis.T for GROUP samples, two ranks at a time."""
-    rows, source, rank = block.profiles, at(basis, 0, j), basis.shape[1]
+    rows, source = block.profiles, at(basis, 0, j)
+    rank = block.ranks[source]
     for k in range(0, rank, 2):
         other = min(k + 1, rank - 1)
         a0 = a1 = a2 = a3 = b0 = b1 = b2 = b3 = full(0.0, REGISTER)
