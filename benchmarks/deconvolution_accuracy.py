@@ -47,7 +47,25 @@ def coverage(name: str, hits: list[np.ndarray]) -> Rows:
 def convergence(name: str, result: Any, target: str = "1.01, 400, 0") -> tuple[str, str, str]:
     table, diverging = result.proportions, result.idata["sample_stats"]["diverging"]
     figures = f"{table['r_hat'].max():.3f}, {table['ess_bulk'].min():.0f}, {int(diverging.sum())}"
+    figures += f", in {diverging.sizes['draw']} draws a chain"
     return f"{name}: largest R-hat, smallest ESS, divergences", figures, target
+
+
+def agreement(quick: Any, exact: Any) -> tuple[float, float]:
+    """The shares of laplace's means within 0.3 sd of NUTS's, and of its sds within 0.8 to 1.25."""
+    quick, exact = quick.proportions, exact.proportions
+    errors = (quick["mean"] - exact["mean"]).abs() / exact["sd"]
+    return float((errors < 0.3).mean()), float(
+        (quick["sd"] / exact["sd"]).between(0.8, 1.25).mean()
+    )
+
+
+def laplace(name: str, exact: Any, *cohort: pd.DataFrame, **options: Any) -> Rows:
+    quick = fit(*cohort, method="laplace", **options)
+    means, sds = agreement(quick, exact)
+    yield f"{name}: laplace's means within 0.3 sd", means, "0.95"
+    yield f"{name}: laplace's sds within 0.8 to 1.25", sds, "0.9"
+    yield f"{name}: laplace's own check", quick.run["approximation_check"], ""
 
 
 def with_known(sheet: pd.DataFrame, known: pd.DataFrame) -> pd.DataFrame:
@@ -62,6 +80,7 @@ def rnamix() -> Rows:
         yield f"rnamix: RMSE of {name}", rmse(estimate, truth), ""
     yield "rnamix: coverage of the design, without anchors", covered(result, truth).mean(), ""
     yield convergence("rnamix", result)
+    yield from laplace("rnamix", result, counts, sheet)
 
     held_out = truth[::4]
     earlier = fit(counts, sheet[~sheet["sample"].isin(held_out.index)])
@@ -77,6 +96,7 @@ def rnamix_known() -> Rows:
     yield "rnamix, 30 known: coverage of the others", covered(result, others).mean(), "0.8"
     yield "rnamix, 30 known: RMSE", rmse(column(result, "mean", others), others), ""
     yield convergence("rnamix, 30 known", result, "")
+    yield from laplace("rnamix, 30 known", result, counts, with_known(sheet, known))
 
 
 def seqc() -> Rows:
@@ -87,6 +107,7 @@ def seqc() -> Rows:
         error = np.abs(column(result, "mean", truth)[:, 0] - reads).max()
         yield f"seqc, {genes} genes: furthest from the read fractions", error, "0.01"
         yield convergence(f"seqc, {genes} genes", result)
+    yield from laplace("seqc", fit(counts, sheet), counts, sheet)
     for name, estimate in classical(counts, sheet, truth).items():
         yield f"seqc: the same for {name}", np.abs(estimate[:, 0] - reads).max(), ""
 
@@ -111,6 +132,8 @@ def _lusc(name: str, markers: str | None, target: str) -> Rows:
     start = time.process_time()
     result = fit(counts, sheet, unknown="tumor", markers=markers)
     minutes = (time.process_time() - start) / 60
+    yield convergence(f"{name}, all sources", result, "")
+    yield from laplace(name, result, counts, sheet, unknown="tumor", markers=markers)
     result.proportions = result.proportions.query("source == 'tumor'")
     purity = result.proportions.set_index("sample")["mean"]
     yield f"{name}: r with ABSOLUTE", purity.corr(truth["absolute"]), target
@@ -168,7 +191,7 @@ def simulated() -> Rows:
 
 def simulated_tumours() -> Rows:
     """A cohort's intervals all rest on its few anchors, so coverage needs many cohorts."""
-    hits, errors, anchors = [], [], 5
+    hits, errors, anchors, approximations, divergences = [], [], 5, [], 0
     for seed in range(24):
         cohort = simulate_cohort(
             sources=("tumor", "normal"),
@@ -181,6 +204,11 @@ def simulated_tumours() -> Rows:
         )
         result = fit(cohort.counts, cohort.samples, unknown="tumor")
         hits.append(covered(result, cohort.truth[anchors:]))
+        divergences += int(result.idata["sample_stats"]["diverging"].sum())
+        quick = fit(cohort.counts, cohort.samples, unknown="tumor", method="laplace")
+        check, held = quick.run["approximation_check"], covered(quick, cohort.truth[anchors:])
+        approximations.append((check["passed"], *agreement(quick, result), held.mean()))
+        print(seed, check, approximations[-1], convergence("", result)[1])
         true, *estimates = (
             np.log2(1e6 * counts / counts.sum(axis=0) + 1)
             for counts in (
@@ -192,6 +220,15 @@ def simulated_tumours() -> Rows:
         errors.append([rmse(estimate, true) for estimate in estimates])
     inferred, bulk = np.mean(errors, axis=0)
     yield from coverage("24 simulated tumour cohorts, 5 known", hits)
+    yield "the same: divergences in all", divergences, ""
+    table = pd.DataFrame(approximations, columns=["passed", "means", "sds", "coverage"])
+    yield "the same: laplace's coverage", table["coverage"].mean(), ""
+    for passed, group in table.groupby("passed"):
+        name = (
+            f"the same, the {len(group)} where laplace {'passed' if passed else 'failed'} its check"
+        )
+        yield f"{name}: its means within 0.3 sd", group["means"].mean(), ""
+        yield f"{name}: its sds within 0.8 to 1.25", group["sds"].mean(), ""
     yield "the same: RMSE of the tumour's log2 expression", inferred, f"under the bulk's {bulk:.3f}"
 
 

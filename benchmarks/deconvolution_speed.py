@@ -1,6 +1,6 @@
 """`deconvolve` beside the same model in plain PyMC, and its growth with the cohort.
 
-Name a part (ess, scale) to run only that.
+Name a part (step, scale) to run only that.
 """
 
 import logging
@@ -8,26 +8,28 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from benchmarks.harness import print_table  # isort: skip
+from benchmarks.harness import print_table, race  # isort: skip
 
-import arviz as az
-import nutpie
+import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 
 import bayesops as bo
+from bayesops.deconvolution.inference import calibration, graphs
+from bayesops.deconvolution.inference.compiled import CompiledDensity
+from bayesops.deconvolution.inference.pilot import fit_pilot
+from bayesops.deconvolution.inference.target import numpy_target
 from bayesops.deconvolution.inputs.cohort import assemble
 from bayesops.deconvolution.inputs.design import make_design
 from bayesops.deconvolution.model.pymc_model import build_model
-from bayesops.deconvolution.inference.nuts import Chain, model_draws
-from bayesops.deconvolution.inference.whitening import whitened_model
+from bayesops.deconvolution.model.specification import COUNT_VARIABLES
 from benchmarks.cohorts import real_cohort, write_large_cohort
 
-_TUNE, _DRAWS = 300, 700
-_SIZES = (300, 3000)
+_TASKS = {300: ("read", "fit", "apply"), 3000: ("read", "apply")}
 
 
 def _plain_likelihood(
@@ -35,7 +37,7 @@ def _plain_likelihood(
 ) -> None:
     """With the data as constants, so that PyTensor can fold their log-gamma terms."""
     mean = 0
-    for j, basis in enumerate(given["basis"]):
+    for j, basis in enumerate(given["basis"].get_value()):
         profile = pt.exp(given["offset"][j] + given["latents"][:, j] @ basis)
         mean += (
             profile * (given["exposure"] * given["weights"][:, j] / profile.sum(axis=1))[:, None]
@@ -45,74 +47,66 @@ def _plain_likelihood(
     )
 
 
-def ess() -> None:
-    """One chain on one core, timed without compilation. The peer gets our whitening too."""
+def step() -> None:
+    """The whitened density and its gradient, on one core. The peer gets our whitening too."""
     counts, sheet, _ = real_cohort("rnamix")
-    design, rows = make_design(assemble(counts, sheet, None, None), 600, None), []
-    for name, likelihood in [("bayesops", None), ("plain PyMC", _plain_likelihood)]:
-        model = build_model(design, "cpu", likelihood)
-        whitened, replacements = whitened_model(model, design)
-        compiled, start = nutpie.compile_pymc_model(whitened), time.process_time()
-        trace = nutpie.sample(
-            compiled, draws=_DRAWS, tune=_TUNE, chains=1, seed=1, progress_bar=False
-        )
-        seconds = time.process_time() - start
-        chain = Chain(
-            {rv.name: trace["posterior"][rv.name].values[0] for rv in whitened.free_RVs}, {}
-        )
-        smallest = float(
-            az.ess(model_draws(model, whitened, replacements, [chain])["proportion"]).min()
-        )
-        steps = sum(
-            int(trace[f"{phase}sample_stats"]["n_steps"].sum()) for phase in ("warmup_", "")
-        )
-        rows.append((name, seconds, 1e3 * seconds / steps, smallest, smallest / seconds))
-    header = [
-        "Model",
-        "CPU seconds",
-        "ms a step",
-        "Smallest ESS",
-        "ESS/s",
-        "bayesops over it (target 5)",
-    ]
-    print_table("rnamix under nutpie", header, [[*row, rows[0][-1] / row[-1]] for row in rows])
+    specification = fit_pilot(make_design(assemble(counts, sheet, None, None), 600), None)
+    model = build_model(specification, "cpu", likelihood=_plain_likelihood)
+    # PyMC's default settings, so that the peer has fast-math.
+    logp = model.logp(graphs.count_terms(model))
+    inputs = [model.rvs_to_values[model[name]] for name in COUNT_VARIABLES]
+    function = pm.compile(inputs, [logp, *pt.grad(logp, inputs)], trust_input=True)
+
+    def plain(values: dict[str, np.ndarray]) -> tuple[float, dict[str, np.ndarray]]:
+        value, *gradient = function(*(values[name] for name in COUNT_VARIABLES))
+        return float(value), dict(zip(COUNT_VARIABLES, gradient, strict=True))
+
+    rng = np.random.default_rng(1)
+    whitening = calibration.calibrate(numpy_target(specification), rng)
+    white = rng.normal(size=whitening.layout.size)
+    densities = {"bayesops": CompiledDensity(specification, "cpu"), "plain PyMC": plain}
+    seconds = race(
+        {name: partial(whitening.log_density, d, white) for name, d in densities.items()}
+    )
+    rows = [[name, 1e3 * time, time / seconds["bayesops"]] for name, time in seconds.items()]
+    print_table("One step of NUTS on rnamix", ["Model", "ms", "Over bayesops"], rows)
 
 
-def _step(name: str, folder: Path) -> None:
+def _run(name: str, folder: Path) -> None:
     logging.getLogger("bayesops").setLevel(logging.ERROR)
     options: dict[str, Any] = {"random_seed": 1, "progressbar": False}
     counts, start = folder / "counts.csv", time.perf_counter()
     if name == "read":
         bo.read_counts(counts)
     elif name == "fit":
-        bo.deconvolve(counts, folder / "sheet.csv", **options).save(folder / "fit")
+        bo.deconvolve(counts, folder / "sheet.csv", **options).save(folder.parent / "fit")
     else:
-        bo.apply(folder / "fit", counts, **options).save(folder / "scores")
+        bo.apply(folder.parent / "fit", counts, **options).save(folder / "scores")
     peak = Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]
     print(time.perf_counter() - start, int(peak) / 1e6)
 
 
 def scale() -> None:
-    """Each step runs at its defaults, in a new process, and includes reading and saving."""
-    steps, results = ("read", "fit", "apply"), {}
-    for samples in _SIZES:
-        with tempfile.TemporaryDirectory() as folder:
-            write_large_cohort(Path(folder), samples)
-            for step in steps:
-                command = [sys.executable, "-m", __spec__.name, "--step", step, folder]
-                results[step, samples] = [*map(float, subprocess.check_output(command).split())]
-    header = [
-        "Step",
-        *(f"{unit}, {size} samples" for unit in ("Seconds", "Peak GB") for size in _SIZES),
-    ]
-    rows = [[step, *(results[step, size][n] for n in (0, 1) for size in _SIZES)] for step in steps]
-    print_table("60,000 genes (target: at most 10 times as much, and under 8 GB)", header, rows)
+    """Each task runs at its defaults, in a new process, and includes reading and saving.
+
+    The small cohort's fit is applied to both. `deconvolution_wait` fits the large one.
+    """
+    rows = []
+    with tempfile.TemporaryDirectory() as scratch:
+        for samples, tasks in _TASKS.items():
+            folder = Path(scratch, str(samples))
+            folder.mkdir()
+            write_large_cohort(folder, samples)
+            for task in tasks:
+                command = [sys.executable, "-m", __spec__.name, "--task", task, folder]
+                rows.append([task, samples, *map(float, subprocess.check_output(command).split())])
+    print_table("60,000 genes", ["Task", "Samples", "Seconds", "Peak GB"], rows)
 
 
 if __name__ == "__main__":
-    if sys.argv[1:2] == ["--step"]:
-        _step(sys.argv[2], Path(sys.argv[3]))
+    if sys.argv[1:2] == ["--task"]:
+        _run(sys.argv[2], Path(sys.argv[3]))
     else:
-        for part in (ess, scale):
+        for part in (step, scale):
             if part.__name__ in sys.argv[1:] or len(sys.argv) == 1:
                 part()

@@ -1,7 +1,8 @@
 """How long users wait for the command: CPU time and memory, beside the first release.
 
-Each side has caches of its own, which start empty. The demo fills them, so every later case is
-a run "after a run on some other cohort". Name cases to run only those.
+Each side has caches of its own, which start empty. The demo fills them. The case "anchors" is the
+first with fractions in its sheet, for which the current code compiles once more; lusc has some
+too. Name cases to run only those, after the demo.
 
 The first release takes about an hour. With `--work FOLDER` the caches and that release's times
 are kept, and a later call on the same machine measures only the current code again.
@@ -23,11 +24,12 @@ from typing import NamedTuple
 
 from benchmarks.harness import print_table  # isort: skip
 
+from bayesops.deconvolution.simulate import simulate_cohort
 from benchmarks.cohorts import data_folder, write_large_cohort
 
 FIRST_RELEASE = "2c07688"
 CHECKOUT = Path(__file__).parent.parent
-CASES = ("demo", "seqc", "rnamix", "lusc", "3000")
+CASES = ("demo", "seqc", "rnamix", "anchors", "lusc", "3000")
 WITH_LAPLACE = ("seqc", "rnamix", "lusc")
 
 
@@ -40,7 +42,12 @@ class Cost(NamedTuple):
 def _arguments(case: str, work: Path) -> list[str]:
     if case == "demo":
         return ["demo"]
-    if case == "3000":
+    if case == "anchors":
+        counts, sheet = work / "anchors.csv", work / "anchors-sheet.csv"
+        cohort = simulate_cohort(mixtures=8, anchors=3)
+        cohort.counts.to_csv(counts)
+        cohort.samples.to_csv(sheet, index=False)
+    elif case == "3000":
         counts, sheet = work / "counts.csv", work / "sheet.csv"
         if not counts.exists():
             write_large_cohort(work, 3000)
@@ -93,10 +100,11 @@ def compare(cases: list[str], work: Path) -> None:
         for method in ("nuts", "laplace") if case in WITH_LAPLACE else ("nuts",):
             arguments = [*_arguments(case, work), "--method", method]
             now = _measure(CHECKOUT, work / "caches", arguments, work / f"{case}-{method}")
+            print(case, method, now, first, file=sys.stderr)
             rows.append([case, method, *now, *first, first.cpu_seconds / now.cpu_seconds])
     figures = ["CPU seconds", "Wall seconds", "Peak GB"]
     header = ["Case", "Method", *figures, *(f"{name}, {FIRST_RELEASE}" for name in figures)]
-    print_table("The command, from start to end", [*header, "CPU time saved, x"], rows)
+    print_table("The command, from start to end", [*header, "Times faster, by CPU time"], rows)
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ KINDS = ("plain", "factors", "anchors", "estimates", "everything")
 
 
 @cache
-def specification_of(kind):
+def specification_of(kind, factors=None):
     unknown = kind in ("factors", "estimates", "everything")
     cohort = simulate_cohort(
         mixtures=24 if kind in ("factors", "everything") else 5,
@@ -32,8 +32,8 @@ def specification_of(kind):
     if kind == "everything":
         markers = {"stroma": ["gene_1", "gene_2", "gene_3"]}
     cohort = assemble(cohort.counts, sheet, "tumor" if unknown else None, markers)
-    specification = fit_pilot(make_design(cohort, 100), None)
-    assert specification.pilot.ranks.any() == (kind in ("factors", "everything"))
+    specification = fit_pilot(make_design(cohort, 100), factors)
+    assert specification.pilot.ranks.any() == (kind in ("factors", "everything") and factors != 0)
     return specification
 
 

@@ -23,13 +23,13 @@ from tests.deconvolution.cohorts import KINDS, nearby, specification_of
 
 
 @cache
-def pymc_density(kind):
-    model = build_model(specification_of(kind), "cpu")
+def pymc_density(kind, factors=None):
+    model = build_model(specification_of(kind, factors), "cpu")
     names, inputs = zip(*((rv.name, model.rvs_to_values[rv]) for rv in model.free_RVs), strict=True)
     logp = model.logp()
     mode = Mode(linker="py", optimizer="fast_compile")
     function = pytensor.function(inputs, [logp, *pytensor.grad(logp, list(inputs))], mode)
-    centre = numpy_target(specification_of(kind), every_variable=True).centre
+    centre = numpy_target(specification_of(kind, factors), every_variable=True).centre
 
     def density(values):
         value, *gradient = function(*((centre | values)[name] for name in names))
@@ -50,10 +50,14 @@ def assert_same_density(found, expected, centre, tolerance):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_numpy_density(kind):
-    """With factors, PyMC's form expands the profiles' sums, so the two differ a little."""
-    target = numpy_target(specification_of(kind))
-    tolerance = 0.02 if specification_of(kind).pilot.ranks.any() else 1e-6
-    assert_same_density(target.log_density, pymc_density(kind), target.centre, tolerance)
+    target = numpy_target(specification_of(kind, 0))
+    assert_same_density(target.log_density, pymc_density(kind, 0), target.centre, 1e-6)
+
+
+def test_the_numpy_density_with_factors():
+    """PyMC's form expands the profiles' sums to second order, so the two differ a little."""
+    target = numpy_target(specification_of("factors"))
+    assert_same_density(target.log_density, pymc_density("factors"), target.centre, 0.02)
 
 
 @pytest.mark.parametrize("kind", KINDS)

@@ -203,7 +203,8 @@ def _signatures(result: Any, figure: Figure) -> None:
         range(len(genes)), [_text(gene) for gene in genes], rotation=90, fontsize="small"
     )
     panel.set_yticks(range(len(sources)), [_text(source) for source in sources])
-    figure.colorbar(image, label="reads per million")
+    # Plain numbers: typesetting powers of ten would take longer than the rest of the figure.
+    figure.colorbar(image, label="reads per million", format="%g").minorticks_off()
 
 
 _FIGURES = {
