@@ -1,25 +1,23 @@
 """Write CSV in which no name runs as a spreadsheet formula, and read it back."""
 
 import csv
-import gzip
 import os
 import re
-from io import StringIO
-from typing import IO
+from io import BytesIO, StringIO
+from itertools import cycle
 
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
+from pyarrow.csv import ConvertOptions, ParseOptions, read_csv
 
 from bayesops._errors import InputError
 
 # An apostrophe makes a spreadsheet take the cell as text. Escaping apostrophes too makes
 # removing one the exact inverse.
 _NEEDS_APOSTROPHE = re.compile(r"[\t\r\n'\ufeff]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
-_QUOTED = re.compile(r'"\'?([^"]*+(?:""[^"]*+)*+)"')
+_CELL = re.compile(r'("(?:[^"]|"")*+"|[^,\n]*)[,\n]')
 _LABELS = ("gene", "sample", "source")  # text, even where every cell is empty
-# From 3.1 on, pandas always reads floats exactly, and warns of this option.
-_EXACT_FLOATS = {"float_precision": "round_trip"} if pd.__version__ < "3.1" else {}
 
 
 def _quoted(text: str) -> str:
@@ -46,10 +44,6 @@ def _cells(column: pd.Series) -> pa.Array:
     return cells.fill_null('""')
 
 
-def _open(path: str | os.PathLike[str], mode: str) -> IO[bytes] | gzip.GzipFile:
-    return gzip.GzipFile(path, mode) if os.fspath(path).endswith(".gz") else open(path, mode)
-
-
 def write_csv(frame: pd.DataFrame, path: str | os.PathLike[str]) -> None:
     """Write a table as UTF-8 CSV, compressed if the path ends in `.gz`.
 
@@ -61,7 +55,7 @@ def write_csv(frame: pd.DataFrame, path: str | os.PathLike[str]) -> None:
         frame = frame.reset_index(names=names, allow_duplicates=True)
     header = ",".join(_header_cell(str(label)) for label in frame.columns)
     rows = pc.binary_join_element_wise(*(_cells(column) for _, column in frame.items()), ",")
-    with _open(path, "wb") as stream:
+    with pa.output_stream(path) as stream:
         stream.write("\n".join([header, *rows.to_pylist(), ""]).encode())
 
 
@@ -71,26 +65,37 @@ def read_written_csv(path: str | os.PathLike[str], *, index: bool = False) -> pd
     With `index=True`, the first column becomes the index.
     """
     try:
-        with _open(path, "rb") as stream:
-            # pandas forgets which cells were quoted, so each gains the apostrophe of text.
-            text = StringIO(_QUOTED.sub(r'''"'\1"''', stream.read().decode("utf-8-sig")))
+        with pa.input_stream(path) as stream:
+            text = StringIO(stream.read().decode("utf-8-sig"))
         header = [cell.removeprefix("'") for cell in next(csv.reader(text))]
-        frame = pd.read_csv(
-            text,
-            names=range(len(header)),
-            dtype={at: str for at, name in enumerate(header) if name in _LABELS},
-            keep_default_na=False,
-            na_values=["", "'"],
-            low_memory=False,
-            **_EXACT_FLOATS,
+        body, keys = text.read(), [str(at) for at in range(len(header))]  # headers may repeat
+        types = {keys[at]: pa.string() for at in _text_columns(header, body)}
+        table = read_csv(
+            BytesIO(f"{','.join(keys)}\n{body}".encode()),
+            parse_options=ParseOptions(newlines_in_values=True),
+            convert_options=ConvertOptions(column_types=types, null_values=[""]),
         )
     except (OSError, EOFError, ValueError, StopIteration, csv.Error) as error:
         raise InputError(
             f"{path} is missing or damaged ({str(error) or 'it is empty'}). Restore it from a copy."
         ) from error
-    for at, column in frame.items():
-        if pd.api.types.is_string_dtype(column.dropna()):
-            frame[at] = column.fillna("").str.removeprefix("'")
+    frame = table.to_pandas()
+    for key, kind in zip(keys, table.schema.types, strict=True):
+        if kind == pa.string():
+            frame[key] = frame[key].str.removeprefix("'")
+        elif kind == pa.null():
+            frame[key] = frame[key].astype(float)
     if index:
-        frame = frame.set_index(0).rename_axis(header.pop(0) or None)
+        frame = frame.set_index("0").rename_axis(header.pop(0) or None)
     return frame.set_axis(header, axis=1)
+
+
+def _text_columns(header: list[str], body: str) -> list[int]:
+    """The labels, and the columns whose first entry is quoted: Arrow ignores quotes for types."""
+    is_text = {at: True for at, name in enumerate(header) if name in _LABELS}
+    for at, cell in zip(cycle(range(len(header))), _CELL.finditer(body)):
+        if cell[1].strip() not in ("", '""'):
+            is_text.setdefault(at, cell[1].startswith('"'))
+        if len(is_text) == len(header):
+            break
+    return [at for at in is_text if is_text[at]]

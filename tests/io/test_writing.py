@@ -55,3 +55,8 @@ def test_empty_text_and_missing_numbers_stay_apart(tmp_path):
     for table in (frame, frame[:0][["source"]]):
         write_csv(table, tmp_path / "a.csv")
         pd.testing.assert_frame_equal(read_written_csv(tmp_path / "a.csv"), table)
+
+
+def test_a_table_cut_short_is_refused(tmp_path):
+    (tmp_path / "a.csv").write_text('sample,mean,sd\n"a",0.5,0.1\n"b",0.')
+    assert_refused(lambda: read_written_csv(tmp_path / "a.csv"), "a.csv", "damaged")
