@@ -1,6 +1,7 @@
 """Open a file by what it holds, whatever it is called: compression, format and encoding."""
 
 import os
+import re
 import zipfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -22,7 +23,8 @@ _FOREIGN = {
     b"<html": "a web page, as a failed download leaves. Download the table again",
     b"version https://git-lfs": "a Git LFS pointer. Fetch its content with `git lfs pull`",
 }
-_WIDE_ENCODINGS = ["utf_16", "utf_16_le", "utf_16_be", "utf_32"]  # their digits have zero bytes
+_WIDE_ENCODINGS = ["utf_16", "utf_16_le", "utf_16_be", "utf_32"]
+_WINDOWS = Note("The text is not UTF-8, so it was read as Windows-1252.")
 
 
 def as_path(source: object, what: str) -> Path:
@@ -42,8 +44,6 @@ def damage_reported(name: object, what: str, fix: str = "Copy it again.") -> Ite
         yield
     except (InputError, MemoryError):
         raise
-    except FileNotFoundError:
-        raise InputError(f"{name} does not exist. Check the path.") from None
     except Exception as error:
         if isinstance(error, OSError) and error.errno:
             raise InputError(f"{name} cannot be read: {error}. Check the path.") from error
@@ -59,7 +59,7 @@ def open_bytes(path: Path) -> Iterator[tuple[IO[bytes], IO[bytes]]]:
         if path.is_dir():
             raise InputError(f"{path} is a folder. Name a file in it.")
         if not path.exists():
-            raise FileNotFoundError
+            raise InputError(f"{path} does not exist. Check the path.")
         if not path.is_file():
             raise InputError(f"{path} is a pipe or a device. Save its content to a file first.")
         descriptor = stack.enter_context(path.open("rb")).fileno()
@@ -125,37 +125,29 @@ class TextFile:
     def __init__(self, path: Path, max_bytes: int, max_lines: int = _limits.MAX_LABELS) -> None:
         self.path = path
         self.notes: list[Note] = []
-        tally = _limits.TextTally(str(path), path.stat().st_size, max_bytes, max_lines)
-        not_ascii = last = b""
         with open_bytes(path) as (stream, file):
-            while chunk := stream.read(1 << 20):
-                if not not_ascii and (not chunk.isascii() or b"\0" in chunk):
-                    while chunk[-1] > 127 and len(chunk) < 2 << 20 and (rest := stream.read(4)):
-                        chunk += rest  # so as to end on a whole character
-                    not_ascii = chunk
-                tally.add(chunk, file.tell())
-                last = chunk[-4:]
-        self.n_lines = tally.lines + 1
-        self._encoding = _encoding(path, not_ascii) if not_ascii else "utf_8"
-        if self._encoding == "cp1252":
-            self.notes.append(Note("The text is not UTF-8, so it was read as Windows-1252."))
-        if last.rstrip(b"\0")[-1:].isdigit():
+            self.n_lines, start, end = _limits.scan_text(path, stream, file, max_bytes, max_lines)
+        self._encoding = _wide_encoding(path, start) if b"\0" in start else "utf_8_sig"
+        if end.rstrip(b"\0")[-1:].isdigit():
             text = "The last line has no end. If the file was cut short, its last number is wrong."
-            self.notes.append(Note(text, "doubt"))
+            self.notes.append(Note(text))
 
     def lines(self) -> Iterator[str]:
         """The lines without their ends."""
         with open_bytes(self.path) as (stream, _):
-            for line in TextIOWrapper(stream, self._encoding.replace("utf_8", "utf_8_sig")):
+            for line in TextIOWrapper(stream, self._encoding, "surrogateescape"):
+                # Lines that were added on Windows may follow lines of UTF-8.
+                if not line.isascii() and re.search("[\udc80-\udcff]", line):
+                    line = line.encode(errors="surrogateescape").decode("cp1252", "replace")
+                    self.notes += [] if _WINDOWS in self.notes else [_WINDOWS]
                 yield line.rstrip("\n")
 
 
-def _encoding(path: Path, text: bytes) -> str:
+def _wide_encoding(path: Path, start: bytes) -> str:
     from charset_normalizer import from_bytes
 
-    encodings = ["utf_8", *(_WIDE_ENCODINGS if b"\0" in text else ["cp1252"])]
-    # Tables are messier than prose, and a few letters of UTF-8 can pass for Windows-1252.
-    matches = from_bytes(text, threshold=1.0, cp_isolation=encodings)
-    if not matches:
-        raise InputError(f"{path} is binary data, truncated, or not Unicode. Save it as UTF-8 CSV.")
-    return min(matches, key=lambda match: match.encoding != "utf_8").encoding
+    # Tables are messier than the prose that the default threshold suits.
+    match = from_bytes(start, threshold=1.0, cp_isolation=_WIDE_ENCODINGS).best()
+    if match is None:
+        raise InputError(f"{path} is binary data, or truncated text. Save it as UTF-8 CSV.")
+    return match.encoding

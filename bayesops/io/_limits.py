@@ -1,6 +1,8 @@
 """How large an input may be. Every reader asks here before it allocates."""
 
 import os
+from pathlib import Path
+from typing import IO
 
 from bayesops._errors import InputError
 
@@ -57,35 +59,36 @@ def check_unpacked(name: str, unpacked: int, packed: int, limit: int) -> None:
         )
 
 
-class TextTally:
-    """Holds text to the limits while it is unpacked."""
+def scan_text(
+    path: Path, stream: IO[bytes], file: IO[bytes], max_bytes: int, max_lines: int
+) -> tuple[int, bytes, bytes]:
+    """Hold the text that `stream` unpacks from `file` to the limits.
 
-    def __init__(self, name: str, packed: int, max_bytes: int, max_lines: int) -> None:
-        check_unpacked(name, packed, packed, max_bytes)
-        self._name, self._packed = name, packed
-        self._max_bytes, self._max_lines = max_bytes, max_lines
-        self.lines = self._size = self._unbroken = 0
-
-    def add(self, chunk: bytes, consumed: int) -> None:
-        """Count a chunk, for which the file on disk has been read up to byte `consumed`."""
-        self._size += len(chunk)
+    Returns its number of lines, and its first and last megabyte.
+    """
+    name, packed = str(path), path.stat().st_size
+    check_unpacked(name, packed, packed, max_bytes)
+    lines, size, unbroken, first, last = 0, 0, 0, b"", b""
+    while chunk := stream.read(1 << 20):
+        first, last, size = first or chunk, chunk, size + len(chunk)
         ends = max(chunk.count(b"\n"), b"\r" in chunk and chunk.count(b"\r"))
-        self.lines += ends
-        self._unbroken = 0 if ends else self._unbroken + len(chunk)
-        check_unpacked(self._name, self._size, consumed, self._max_bytes)
-        if self._unbroken > MAX_LINE_BYTES:
+        lines += ends
+        unbroken = 0 if ends else unbroken + len(chunk)
+        check_unpacked(name, size, file.tell(), max_bytes)
+        if unbroken > MAX_LINE_BYTES:
             raise InputError(
-                f"{self._name}, line {self.lines + 1}: the line is longer than the limit of "
+                f"{name}, line {lines + 1}: the line is longer than the limit of "
                 f"{MAX_LINE_BYTES >> 20} MiB. Check that this is a table."
             )
-        if self.lines > self._max_lines:
-            raise InputError(f"{self._name} has more than {self._max_lines:,} lines. {_KEEP_LESS}")
-        if self._size - len(chunk) <= EXPANSION_ALLOWANCE < self._size:
+        if lines > max_lines:
+            raise InputError(f"{name} has more than {max_lines:,} lines. {_KEEP_LESS}")
+        if size - len(chunk) <= EXPANSION_ALLOWANCE < size:
             # By now the whole can be foreseen, without waiting to unpack it.
-            at_least = self._size * self._packed // consumed // 2
-            check_unpacked(self._name, at_least, self._packed, self._max_bytes)
+            at_least = size * packed // file.tell() // 2
+            check_unpacked(name, at_least, packed, max_bytes)
             if at_least * max(map(chunk.count, b"\t,;")) // len(chunk) > MAX_CELLS:
                 raise InputError(
-                    f"{self._name} has far more than the limit of {MAX_CELLS:,} values, to judge "
-                    f"by its start. {_KEEP_LESS}"
+                    f"{name} has far more than the limit of {MAX_CELLS:,} values, to judge by its "
+                    f"start. {_KEEP_LESS}"
                 )
+    return lines + 1, first, last

@@ -69,25 +69,13 @@ class TextTable(Table):
     def __init__(self, path: Path, max_bytes: int) -> None:
         self._file = TextFile(path, max_bytes)
         self.name, self.notes, self.n_lines = str(path), self._file.notes, self._file.n_lines
+        # featureCounts lists every exon in one cell, which can pass the default of 128 KiB.
+        csv.field_size_limit(max(csv.field_size_limit(), _limits.MAX_SMALL_TABLE_BYTES))
         start = self._first((0, line) for line in self._file.lines())
         self.separator = _find_separator([line for _, line in start])
 
     def rows(self, decimal: str = "") -> Iterator[Row]:
         lines, separator = enumerate(self._file.lines(), 1), self.separator
-        start: list[str] = []  # of a row; the reader goes on to `lines` while a quote is open
-
-        def feed() -> Iterator[str]:
-            while True:
-                yield start.pop()
-                if not start:
-                    for _, more in islice(lines, _LONGEST_CELL_LINES):
-                        yield f" {more}"
-                        if start:
-                            break
-                    else:
-                        raise csv.Error
-
-        reader = csv.reader(feed(), delimiter=separator, skipinitialspace=True)
         for number, line in lines:
             if line.startswith(("```", "\x1a")) or (number == 1 and _SEP_LINE.fullmatch(line)):
                 continue
@@ -96,20 +84,18 @@ class TextTable(Table):
                 continue
             # Only labels are quoted as a rule, so the numbers after the last quote skip the reader.
             end = -1 if line.count('"') % 2 else line.find(separator, line.rfind('"'))
-            start.append(line if end < 0 else line[:end])
-            # A comment ends with its line, whatever quotes it holds.
-            record = csv.reader([start.pop()], reader.dialect) if line[0] == "#" else reader
-            try:
-                cells = [cell.replace("\t", " ") for cell in next(record)]
-            except csv.Error:
+            quoted, rest = (line, "") if end < 0 else (line[:end], line[end:])
+            # The reader asks for more while a quote is open. A comment ends with its line.
+            more = (f" {text}" for _, text in islice(lines, _LONGEST_CELL_LINES))
+            record = [quoted] if line[0] == "#" else chain([quoted], more, ["\n"])
+            cells = next(csv.reader(record, delimiter=separator, skipinitialspace=True))
+            if cells[-1].endswith("\n"):
                 raise InputError(
                     f'{self.name}, line {number}: a quote (") opens and never closes. Remove it, '
                     "or copy the file again if it is truncated."
-                ) from None
-            yield (
-                number,
-                "\t".join(cells if end < 0 else [*cells, _tabbed(line[end + 1 :], separator)]),
-            )
+                )
+            cells = [cell.replace("\t", " ") for cell in cells]
+            yield number, "\t".join([*cells, _tabbed(rest[1:], separator)] if rest else cells)
 
 
 class FrameTable(Table):

@@ -238,3 +238,19 @@ def test_the_extension_is_ignored(put, name):
     content = text(TABLES["counts"]).encode()
     for stored in (content, bz2.compress(content)):
         assert_same(read_counts(put(stored, name)), COUNTS)
+
+
+def test_lines_added_on_windows_to_a_file_of_utf8(put):
+    sheet = read_samples(put("sample,source\nZoë,Tümor\n".encode() + "b,Tümor\n".encode("cp1252")))
+    assert sheet.source.to_dict() == {"Zoë": "Tümor", "b": "Tümor"}
+    assert sum("Windows-1252" in note for note in sheet.notes) == 1
+
+
+def test_descriptions_in_another_encoding_do_not_stop_the_counts(put):
+    counts = read_counts(put("gene,about,a\ng,Å ç,1\n".encode("mac_roman")))
+    assert counts.to_dict() == {"a": {"g": 1}}
+
+
+def test_a_quoted_list_of_many_exons(put):
+    counts = read_counts(put(f'gene,Chr,a\ng,"{"chr1;" * 40_000}",1\nh,chr2,2\n'))
+    assert counts["a"].to_dict() == {"g": 1, "h": 2}
