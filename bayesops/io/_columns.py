@@ -50,41 +50,38 @@ def _n_named(cells: list[str], wanted: Aliases) -> int:
     return sum(not keys.isdisjoint(aliases) for aliases in wanted)
 
 
-def find_column(name: str, header: Sequence[str], aliases: Sequence[str]) -> int | None:
-    """The column under the first of the aliases that occurs."""
-    keys = [column_key(cell) for cell in header]
-    alias = next((alias for alias in aliases if alias in keys), None)
-    if alias is None:
-        return None
-    if keys.count(alias) > 1:
-        raise InputError(f"{name} has two columns called {header[keys.index(alias)]!r}. Keep one.")
-    return keys.index(alias)
-
-
-def split_header(table: Table, rows: list[Cells], wanted: Aliases) -> tuple[list[str], list[Cells]]:
-    """The row that names most of the wanted columns, and the rows below it at its width."""
-
-    def score(at: int) -> tuple[int, int]:
-        found = _n_named(rows[at][1], wanted)
-        return found, len(rows[at][1]) if found else 0
-
-    name = table.name
-    at = max(range(min(len(rows), 30)), key=score)
+def read_columns(
+    source: object, topic: str, wanted: Aliases, worksheet: str | None = None
+) -> tuple[Table, list[str], list[Cells]]:
+    """A small table, the row that names most of the wanted columns, and the rows below it."""
+    table, rows = read_small_table(source, topic, wanted, worksheet)
+    scores = [(n := _n_named(cells, wanted), n and len(cells)) for _, cells in rows[:30]]
+    at = scores.index(max(scores))
     header = rows[at][1]
     body = [row for row in rows[at + 1 :] if not row[1][0].startswith("# ") and row[1] != header]
     table.notes += skipped_notes(rows[:at])
     if not body:
-        raise InputError(f"{name} has no rows below its header {listed(header)}. Add them.")
+        raise InputError(f"{table.name} has no rows below its header {listed(header)}. Add them.")
     if _has_r_row_names(header, body, wanted[0]):
         header = ["", *header]
     for number, cells in body:
         if len(cells) > len(header):
             raise InputError(
-                f"{name}, line {number}: found {len(cells)} cells ({listed(cells)}) under "
+                f"{table.name}, line {number}: found {len(cells)} cells ({listed(cells)}) under "
                 f"{counted(len(header), 'header')}. Name every column, and put quotes around "
                 "values that hold the separator, such as decimal commas."
             )
-    return header, [(number, cells + [""] * (len(header) - len(cells))) for number, cells in body]
+        cells += [""] * (len(header) - len(cells))
+    return table, header, body
+
+
+def find_column(name: str, header: Sequence[str], aliases: Sequence[str]) -> int | None:
+    """The column under the first of the aliases that occurs."""
+    keys = [column_key(cell) for cell in header]
+    at = next((keys.index(alias) for alias in aliases if alias in keys), None)
+    if at is not None and keys.count(keys[at]) > 1:
+        raise InputError(f"{name} has two columns called {header[at]!r}. Keep one.")
+    return at
 
 
 def _has_r_row_names(header: list[str], body: list[Cells], id_aliases: Sequence[str]) -> bool:

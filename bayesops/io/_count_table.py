@@ -11,7 +11,7 @@ import numpy as np
 from bayesops._errors import InputError
 from bayesops.io import _limits
 from bayesops.io._labels import clean, column_key, is_summary_row
-from bayesops.io._layout import STRANDS, Layout, find_layout
+from bayesops.io._layout import STRANDS, Layout, find_layout, is_annotation
 from bayesops.io._matrix import Matrix, Options, Store, orient
 from bayesops.io._notes import Note, listed
 from bayesops.io._numbers import find_decimal_mark, is_number, parse_number
@@ -45,7 +45,14 @@ def count_worksheets(sheets: list[Worksheet]) -> list[Worksheet]:
         left = [sheet for sheet in left if all(map(str.isdecimal, numbers[sheet]))] or left
     for title in ("^raw($|.*count)|count.*raw$", "^counts$", "count"):
         left = [sheet for sheet in left if re.search(title, titles[sheet])] or left
-    return left
+    left = [sheet for sheet in left if not all(map(is_annotation, headers[sheet][1:]))] or left
+
+    def lists_columns(sheet: Worksheet, of: Worksheet) -> bool:
+        return any(row[0] in headers[of][1:] for row in starts[sheet][1:])
+
+    # A table about the samples has their names in its rows, and no genes in its header.
+    about = [s for s in left for t in left if lists_columns(s, t) and not lists_columns(t, s)]
+    return [sheet for sheet in left if sheet not in about] or left
 
 
 def parse_table(table: Table, layout: Layout, options: Options) -> Matrix:
@@ -83,7 +90,7 @@ def finish(matrix: Matrix, table: Table, layout: Layout, sample: str, options: O
         _choose_strand(matrix, options.strand)
     elif options.strand != "unstranded":
         text = f"The strand {options.strand!r} was ignored: only STAR's files offer a choice."
-        matrix.notes.append(Note(text, "doubt"))
+        matrix.notes.append(Note(text))
     if layout.samples:
         orient(matrix, options)
     elif len(layout.columns) == 1 or layout.by_strand:
@@ -156,7 +163,9 @@ class _Parser:
 
     def _find_decimal_mark(self) -> str:
         samples = self._layout.columns
-        columns = dict.fromkeys(self._layout.numeric) | dict(zip(samples, samples, strict=True))
+        # Numbers that a workbook or DataFrame holds say nothing of how its text is written.
+        others = self._layout.numeric if self._table.separator else []
+        columns = dict.fromkeys(others) | dict(zip(samples, samples, strict=True))
 
         def numbered_cells() -> Iterator[tuple[int, int | None, str]]:
             for number, row in self.rows():
@@ -200,4 +209,4 @@ def _choose_strand(matrix: Matrix, strand: str) -> None:
         look = suited if suited == "unstranded" else f"{suited}-stranded"
         advice = f"Consider --strand {suited} (strand={suited!r})."
         text = f"Used the {strand} counts, but the library looks {look}. {advice}"
-        matrix.notes.append(Note(text, "doubt"))
+        matrix.notes.append(Note(text))

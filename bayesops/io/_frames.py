@@ -71,12 +71,14 @@ def _with_ids_as_index(frame: pd.DataFrame) -> tuple[pd.DataFrame, list[Note]]:
     headers = as_labels(frame.columns)
     keys = [column_key(header) for header in headers]
     found = [keys.index(key) for key in ID_COLUMNS if key in keys]
-    start = as_labels(frame.iloc[:200, : 1 if found else 2].to_numpy(object).ravel())
+    # Only beside row numbers may the first column be one of numbers too, with the ids after it.
+    numbered = not found and frame.index.equals(pd.RangeIndex(len(frame)))
+    start = as_labels(frame.iloc[:200, : 2 if numbered else 1].to_numpy(object).ravel())
     text = not all(is_number(cell) or is_gap(cell) for cell in start)
     if text or 0 in found or re.fullmatch(_FORMER_INDEX, headers[0]):
         found = [0]
     if not found:
-        note = Note("No column holds gene ids, so the row numbers stand in for them.", "doubt")
+        note = Note("No column holds gene ids, so the row numbers stand in for them.")
         return frame, [note] if frame.index[0] == 0 else []
     others = [at for at in range(len(headers)) if at != found[0]]
     return frame.iloc[:, others].set_axis(pd.Index(frame.iloc[:, found[0]])), []

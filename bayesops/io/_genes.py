@@ -59,7 +59,7 @@ def plan_genes(matrix: Matrix, rows: np.ndarray, tx2gene: Mapping[str, str] | No
         rows = rows[found]
     elif genes[0].startswith(("ENST0", "ENSMUST0")):
         text = "The rows are transcripts. To sum them by gene, pass --tx2gene (tx2gene=)."
-        notes.append(Note(text, "doubt"))
+        notes.append(Note(text))
 
     targets, distinct = pd.factorize(np.array(genes, dtype=object))
     if tx2gene is None and len(distinct) < len(genes):
@@ -90,7 +90,7 @@ def _map_transcripts(
     notes += [*matching, Note(summed)]
     if lost := [ids[at] for at in np.flatnonzero(positions < 0)]:
         text = f"Left out {len(lost):,} of {len(ids):,} transcripts for want of a gene"
-        notes.append(Note(f"{text}: {listed(lost, 3)}.", "left_out"))
+        notes.append(Note(f"{text}: {listed(lost, 3)}."))
     return found, genes
 
 

@@ -107,7 +107,7 @@ def date_notes(genes: Sequence[str]) -> list[Note]:
         f"({listed(dates)}). Symbols such as MARCH1 and MARC1 cannot be told apart again, so "
         "these stay as they are."
     )
-    return [Note(text, "doubt")] if dates else []
+    return [Note(text)] if dates else []
 
 
 def match_labels(

@@ -24,7 +24,7 @@ _ANNOTATION = re.compile(
     r"|((gene|tx)?(start|end|stop)(position)?|width|(gene|transcript|exon|eff|effective)?length)"
     r"(in)?(bp|kb|nt)?|(gene)?(description|type|biotype)|transcriptids|notes?|comments?"
     r"|(grand|row)?(total|sum)(counts?|reads)?|(base|row)?mean|average"
-    r"|log2?f(c|oldchange)|lfcse|pval(ue)?|padj|fdr"
+    r"|log2?f(c|oldchange)|lfcse|stat|pval(ue)?|padj|fdr|coverage"
 )
 _ROW_NUMBER_HEADERS = ("", "x", "unnamed0", "index", "no", "id")
 _ESTIMATED_COUNTS = ("numreads", "estcounts", "expectedcount")
@@ -90,7 +90,7 @@ def _lay_out(table: Table, rows: list[Cells], stated: list[int]) -> Layout:
     keys = [column_key(cell) for cell in header]
     if are_genes(header):  # transposed: GC and CPM are then genes
         keys[1:] = ["other" if key else "" for key in keys[1:]]
-    id_column = _id_column(name, keys, cells, numeric)
+    id_column = _id_column(table, keys, cells, numeric)
     layout = Layout(body[0][0], width, id_column, [], [], [], notes=notes)
     layout.numeric_ids = id_column in numeric
     layout.numeric = [column for column in numeric if column != id_column]
@@ -259,7 +259,7 @@ def _headerless(
     if columns[-1:] == [width - 1]:
         if between := width - 1 - len(columns):
             text = f"Left out {counted(between, 'column')} between the ids and the counts."
-            notes.append(Note(text, "left_out"))
+            notes.append(Note(text))
         return Layout(first, width, 0, columns, [], columns, notes=notes)
     raise InputError(
         f"{table.name}, line {first}: expected a header and found {listed(body[0][1])}. Start the "
@@ -267,7 +267,7 @@ def _headerless(
     )
 
 
-def _id_column(name: str, keys: list[str], cells: list[list[str]], numeric: list[int]) -> int:
+def _id_column(table: Table, keys: list[str], cells: list[list[str]], numeric: list[int]) -> int:
     """The first column, unless it plainly holds something else."""
     named = [keys.index(key) for key in ID_COLUMNS if key in keys]
     if named and {*_ESTIMATED_COUNTS, "strandedfirst"} & set(keys):
@@ -283,12 +283,12 @@ def _id_column(name: str, keys: list[str], cells: list[list[str]], numeric: list
             return named[0] if named else last  # the ids come last
         fractional = sum(re.search(r"\.\d*[1-9]$", cell) is not None for cell in first)
         unfit |= len(set(first)) < 0.8 * len(first) or 2 * fractional > len(first)
-    if unfit and not named:
+    if unfit and not named and not (table.header_is_first and any(first)):  # a DataFrame's index
         raise InputError(
-            f"{name} has no gene ids: its first column holds {listed(first)}. "
+            f"{table.name} has no gene ids: its first column holds {listed(first)}. "
             "Put the ids there, under the header 'gene'."
         )
-    return named[0] if unfit else 0
+    return named[0] if unfit and named else 0
 
 
 def _numbers_the_rows(keys: list[str], cells: list[list[str]]) -> bool:

@@ -15,7 +15,7 @@ _COLUMNS_TO_COMPARE = 30
 def screen(
     matrix: Matrix, genes: np.ndarray, *, allow_normalized: bool, named: set[str] | None = None
 ) -> tuple[np.ndarray, list[Note]]:
-    """Check the values, drop a total column, and return the rows of `genes` that are no totals.
+    """Check the values, drop total columns, and return the rows of `genes` that are no totals.
 
     `named` is given for a table that was screened before: the sums that a sheet calls samples.
     """
@@ -23,19 +23,16 @@ def screen(
     unlike = _unlike_libraries(summary.excerpt)
     notes = [] if named is not None else unlike_notes([matrix.samples[at] for at in unlike])
     libraries = np.delete(np.arange(len(matrix.samples)), unlike)
-    rows = _total_rows(matrix, genes, summary, libraries, notes)
-    if len(rows):
+    if rows := _total_rows(matrix, genes, summary, libraries, notes):
         genes = np.setdiff1d(genes, rows)
         summary = summarize(matrix, genes)
-    for columns in (np.arange(len(matrix.samples)), libraries)[: 1 + bool(len(unlike))]:
-        total = columns[summary.totals[columns].argmax()]
-        parts = columns[columns != total]
-        if matrix.samples[total] not in (named or ()) and _is_total_column(
-            matrix, genes, summary, total, parts, notes
-        ):
-            matrix.drop_sample(total)
-            summary = summarize(matrix, genes)
+    # A spreadsheet's sum may or may not take in a column of lengths.
+    for columns in [np.arange(len(matrix.samples))] + [libraries] * bool(len(unlike)):
+        if totals := _total_columns(matrix.samples, summary, columns, named or set(), notes):
             break
+    if totals:
+        matrix.drop_samples(totals)
+        summary = summarize(matrix, genes)
     return genes, notes + check_scale(matrix, summary, allow_normalized)
 
 
@@ -69,47 +66,55 @@ def _unlike_libraries(excerpt: np.ndarray) -> np.ndarray:
 
 def _total_rows(
     matrix: Matrix, genes: np.ndarray, summary: Summary, libraries: np.ndarray, notes: list[Note]
-) -> np.ndarray:
+) -> list[int]:
     """The largest row, with any copy of it, if it is the sum of the others."""
     if np.any(summary.largest[libraries] < summary.totals[libraries] / 4):
-        return np.empty(0, int)
-    sizes = _row_sums(matrix, libraries)
-    top = genes[sizes[genes] == sizes[genes].max()]
-    label, others = matrix.genes[top[0]], np.setdiff1d(genes, top)
+        return []
+
+    def sums(rows: np.ndarray) -> np.ndarray:
+        blocks = (np.nansum(matrix.take(span)[rows], 0, dtype=float) for span in matrix.spans())
+        return np.hstack(list(blocks))[libraries]
+
+    deepest = libraries[summary.totals[libraries].argmax()]
+    sizes = matrix.take(slice(deepest, deepest + 1))[:, 0]
+    largest = genes[sizes[genes] == summary.largest[deepest]]
+    label, total = matrix.genes[largest[0]], sums(largest[:1])
+    top = [at for at in largest if matrix.genes[at] == label]
+    others, with_tallies = np.setdiff1d(genes, top), np.setdiff1d(np.arange(len(sizes)), top)
     above = others[others < top[0]]  # a mean or the like may follow a total
-    with_tallies = np.setdiff1d(np.arange(len(sizes)), top)
-    total = _column_sums(matrix, top[:1])[libraries]
     for parts in (others, with_tallies, above if 2 * len(above) > len(others) else others):
-        if np.count_nonzero(sizes[parts]) > 1:
-            sums = _column_sums(matrix, parts)[libraries]
-            if _is_total(label, "row", total, sums, len(parts), notes):
-                notes.append(
-                    Note(f"Left out the row {label!r}, the sum of the others.", "left_out", [label])
-                )
-                return top
+        if _is_total(label, "row", total, sums(parts), np.count_nonzero(sizes[parts]), notes):
+            notes.append(Note(f"Left out the row {label!r}, the sum of the others."))
+            return top
     many = len(genes) >= _FEWEST_GENES_TO_COMPARE
     if many and not may_be_id(label) and np.all(2 * total > summary.totals[libraries]):
         text = f"The row {label!r} exceeds all the others together. Delete it if it is a total."
-        notes.append(Note(text, "doubt"))
-    return np.empty(0, int)
+        notes.append(Note(text))
+    return []
 
 
-def _is_total_column(
-    matrix: Matrix,
-    genes: np.ndarray,
-    summary: Summary,
-    at: int,
-    parts: np.ndarray,
-    notes: list[Note],
-) -> bool:
-    label, totals = matrix.samples[at], summary.totals
-    close = abs(totals[at] - totals[parts].sum()) <= _ROUNDING * totals[at]
-    if not close or np.count_nonzero(totals[parts]) < 2:
-        return False
-    total, sums = matrix.take(slice(at, at + 1))[genes, 0], _row_sums(matrix, parts)[genes]
-    if found := _is_total(label, "column", total, sums, len(parts), notes):
-        text = f"Left out the column {label!r}, the sum of the others."
-        notes.append(Note(text, "total_column", [label, *(matrix.samples[p] for p in parts)]))
+def _total_columns(
+    samples: list[str], summary: Summary, columns: np.ndarray, named: set[str], notes: list[Note]
+) -> list[int]:
+    """The columns that are the sum of the others. A mean may be a mixture, and gets a note."""
+    excerpt, sizes = summary.excerpt, summary.excerpt.sum(axis=0, dtype=float)[columns]
+    if np.count_nonzero(sizes) < 3:
+        return []
+    # However many sums and means there are, each takes one share of every row. No library does.
+    share = sizes / sizes.sum()
+    misfit = sum(np.abs(row[columns] - share * row[columns].sum()) for row in excerpt)
+    derived = misfit < _ROUNDING * sizes
+    parts, found = columns[~derived & (summary.totals[columns] > 0)], []
+    sums = np.array([row[parts].sum(dtype=float) for row in excerpt])
+    for at in columns[derived] if len(parts) > 1 else ():
+        label, ratio = samples[at], summary.totals[at] / summary.totals[parts].sum()
+        if abs(ratio * len(parts) - 1) <= _ROUNDING and len(sums) >= _FEWEST_GENES_TO_COMPARE:
+            notes.append(Note(f"Kept the column {label!r}, though it is the mean of the others."))
+        adds_up = abs(ratio - 1) <= _ROUNDING and label not in named
+        if adds_up and _is_total(label, "column", excerpt[:, at], sums, len(parts), notes):
+            text = f"Left out the column {label!r}, the sum of the others."
+            notes.append(Note(text, "total_column", [label, *(samples[p] for p in parts)]))
+            found.append(at)
     return found
 
 
@@ -119,23 +124,11 @@ def _is_total(
     """Whether the values equal the sums, and not by chance."""
     # A count near n meets a given sum about once in n times.
     digits = np.log10(np.maximum(values, 1), dtype=float).sum()
-    tolerance = 1e-9 if may_be_id(label) and len(values) < 10 else _ROUNDING
-    if digits < 3 or np.abs(values - sums).sum() > tolerance * sums.sum():
+    tolerance = 1e-7 if may_be_id(label) and len(values) < 10 else _ROUNDING
+    if digits < 3 or n_parts < 2 or np.abs(values - sums).sum() > tolerance * sums.sum():
         return False
     if not may_be_id(label) or (digits >= 6 and n_parts * len(values) >= 20):
         return True
-    text = f"Kept the {noun} {label!r}, though it is the sum of the others. Delete it if it is a"
-    notes.append(Note(f"{text} total.", "doubt"))
+    text = f"Kept the {noun} {label!r}, though it is the sum of the others."
+    notes.append(Note(f"{text} Delete it if it is a total."))
     return False
-
-
-def _row_sums(matrix: Matrix, columns: np.ndarray) -> np.ndarray:
-    chosen = np.isin(np.arange(len(matrix.samples)), columns)
-    sums = np.zeros(len(matrix.genes))
-    for span in matrix.spans():
-        sums += np.nansum(matrix.take(span)[:, chosen[span]], axis=1, dtype=float)
-    return sums
-
-
-def _column_sums(matrix: Matrix, rows: np.ndarray) -> np.ndarray:
-    return np.hstack([np.nansum(matrix.take(s)[rows], 0, dtype=float) for s in matrix.spans()])

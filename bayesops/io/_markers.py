@@ -24,8 +24,7 @@ def read_markers(source: object) -> pd.DataFrame:
     """
     if isinstance(source, Mapping):
         source = _from_mapping(source)
-    table, rows = _columns.read_small_table(source, "marker", [_GENE, _SOURCE])
-    header, body = _columns.split_header(table, rows, [_GENE, _SOURCE])
+    table, header, body = _columns.read_columns(source, "marker", [_GENE, _SOURCE])
     name, notes = table.name, table.notes
     gene_at, source_at = (_columns.find_column(name, header, names) for names in (_GENE, _SOURCE))
     if gene_at is None or source_at is None:
@@ -43,12 +42,10 @@ def read_markers(source: object) -> pd.DataFrame:
     spelling = _columns.unify_sources((cells[source_at] for _, cells in body), notes)
     pairs = dict.fromkeys((cells[gene_at], spelling[cells[source_at]]) for _, cells in body)
     if len(pairs) < len(body):
-        notes.append(
-            Note(f"Left out {counted(len(body) - len(pairs), 'repeated row')}.", "left_out")
-        )
+        notes.append(Note(f"Left out {counted(len(body) - len(pairs), 'repeated row')}."))
     markers = pd.DataFrame(list(pairs), columns=["gene", "source"])
     if shared := markers["gene"][markers["gene"].duplicated()].unique().tolist():
-        notes.append(Note(f"More than one source lists {listed(shared)}.", "doubt"))
+        notes.append(Note(f"More than one source lists {listed(shared)}."))
     notes += date_notes(markers["gene"].tolist())
     markers.attrs["notes"] = [note.within("Markers: ") for note in notes]
     report(markers.attrs["notes"])

@@ -56,15 +56,15 @@ class Matrix:
         if line_of := self.line_of:
             self.line_of = lambda gene, sample: line_of(sample, gene)
 
-    def drop_sample(self, at: int) -> None:
-        take = self.take
+    def drop_samples(self, columns: list[int]) -> None:
+        take, kept = self.take, np.delete(np.arange(len(self.samples)), columns)
+        self.samples = [self.samples[at] for at in kept]
 
-        def take_others(span: slice) -> np.ndarray:
-            if span.start < at < span.stop:
-                return np.delete(take(slice(span.start, span.stop + 1)), at - span.start, axis=1)
-            return take(span if span.stop <= at else slice(span.start + 1, span.stop + 1))
+        def take_kept(span: slice) -> np.ndarray:
+            wanted = kept[span]
+            return take(slice(wanted[0], wanted[-1] + 1))[:, wanted - wanted[0]]
 
-        self.samples, self.take = self.samples[:at] + self.samples[at + 1 :], take_others
+        self.take = take_kept
 
     def spans(self, size: int | None = None) -> Iterator[slice]:
         """Successive ranges of samples, by default of a size that is cheap to hold."""
@@ -75,8 +75,7 @@ def from_array(
     name: str, values: "np.ndarray | sparray", genes: list[str], samples: list[str]
 ) -> Matrix:
     """A matrix over a dense or sparse genes x samples array."""
-    _limits.check_shape(name, *values.shape)
-    check_real(name, values.dtype)
+    check_array(name, values)
     if not hasattr(values, "tocsc"):
         view = np.asarray(values).view()
         view.flags.writeable = False  # marks it as the caller's
@@ -92,9 +91,10 @@ def from_array(
     )
 
 
-def check_real(name: str, dtype: np.dtype) -> None:
-    if dtype.kind not in "iuf":
-        raise InputError(f"{name} holds {dtype} values. Counts are real numbers.")
+def check_array(name: str, values: "np.ndarray | sparray") -> None:
+    _limits.check_shape(name, *values.shape)
+    if values.dtype.kind not in "iuf":
+        raise InputError(f"{name} holds {values.dtype} values. Counts are real numbers.")
 
 
 def spans(length: int, size: int) -> Iterator[slice]:

@@ -44,8 +44,8 @@ def read_mtx(path: Path) -> Matrix:
 
 def other_features(types: Sequence[str]) -> list[int]:
     """The rows in which Cell Ranger counts antibodies, peaks or guides beside the genes."""
-    others = [at for at, kind in enumerate(types) if kind != "Gene Expression"]
-    return others if len(others) < len(types) else []
+    others = [at for at, kind in enumerate(types) if kind not in ("Gene Expression", "")]
+    return others if "Gene Expression" in types else []
 
 
 def _names(

@@ -5,9 +5,8 @@ from collections.abc import Iterable
 from typing import Literal, Self
 
 Kind = Literal[
+    "remark",  # for the user alone
     "left_out",
-    "interpreted",
-    "doubt",
     "duplicate_genes",
     "empty_samples",
     "scale_accepted",
@@ -23,7 +22,7 @@ class Note(str):
     kind: Kind
     labels: tuple[str, ...]
 
-    def __new__(cls, text: str, kind: Kind = "interpreted", labels: Iterable[str] = ()) -> Self:
+    def __new__(cls, text: str, kind: Kind = "remark", labels: Iterable[str] = ()) -> Self:
         note = super().__new__(cls, text)
         note.kind, note.labels = kind, tuple(labels)
         return note

@@ -10,7 +10,7 @@ from bayesops.io import _limits
 from bayesops.io._labels import bam_stem, clean
 from bayesops.io._notes import Note, left_out
 
-_PACKED = r"(\.(gz|bz2|xz|zip))?$"
+_PACKED = r"(\.(gz|bz2|xz|zst|zip))?$"
 # A pipeline leaves many tables per sample. The first of these patterns to occur is the counts.
 _PIPELINE_FILES = (
     *(r"ReadsPerGene\.out\.tab", r"star_gene_counts\.tsv", r"quant\.sf", r"quant\.genes\.sf"),
@@ -25,7 +25,7 @@ _NOT_COUNTS = re.compile(
 _FILE_SUFFIX = re.compile(
     r"(?i)([._-]?ReadsPerGene|(^|[._-])(quant|abundance|genes|isoforms|results|htseq|counts?"
     r"|featurecounts|gene_reads|rna_seq|augmented_star_gene_counts|matrix)"
-    r"|\.(csv|tsv|txt|tab|xlsx|gct|sf|out|mtx|h5ad|gz|bz2|xz|zip))+$"
+    r"|\.(csv|tsv|txt|tab|xlsx|gct|sf|out|mtx|h5ad|gz|bz2|xz|zst|zip))+$"
 )
 _DEEPEST = 3
 

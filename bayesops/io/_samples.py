@@ -55,8 +55,7 @@ def read_samples(source: object, *, worksheet: str | None = None) -> SampleSheet
     if isinstance(source, SampleSheet):
         return source
     wanted = [_SAMPLE, _SOURCE]
-    file, rows = _columns.read_small_table(source, "sample", wanted, worksheet)
-    header, body = _columns.split_header(file, rows, wanted)
+    file, header, body = _columns.read_columns(source, "sample", wanted, worksheet)
     name, notes = file.name, file.notes
     sample_at, source_at = (_columns.find_column(name, header, names) for names in wanted)
     if sample_at is None and not header[0]:
@@ -75,11 +74,11 @@ def read_samples(source: object, *, worksheet: str | None = None) -> SampleSheet
             "the source left empty for a mixture."
         )
     notes += ignored
-    for at, match in fractions.items():
+    for at in fractions:
         if file.separator == "," and at + 1 < len(header):
             _refuse_split_decimals(name, header, body, at, source_at)
-        if match[3]:
-            _refuse_fractions_as_percent(name, match, [cells[at] for _, cells in body])
+    percents = [(header[at], row[at]) for at in fractions if fractions[at][3] for _, row in body]
+    _refuse_fractions_as_percent(name, percents)
     body = _distinct_rows(name, body, sample_at, [source_at, *fractions], notes)
     index = pd.Index([cells[sample_at] for _, cells in body], name="sample")
 
@@ -106,7 +105,7 @@ def read_samples(source: object, *, worksheet: str | None = None) -> SampleSheet
     estimates, known = (pd.DataFrame(table, index, dtype=float) for table in tables.values())
     _check_known(name, known, sources, [number for number, _ in body])
     if over := index[estimates.sum(axis=1) > 1 + _ROUNDING + 1e-9].tolist():
-        notes.append(Note(f"The estimates add up to more than 1 for {listed(over)}.", "doubt"))
+        notes.append(Note(f"The estimates add up to more than 1 for {listed(over)}."))
     notes = [note.within("Sample sheet: ") for note in notes]
     report(notes)
     return SampleSheet(sources, estimates, known, tuple(notes), name)
@@ -129,9 +128,7 @@ def _distinct_rows(
                 "with different entries. Keep one line."
             )
     if len(first) < len(body):
-        notes.append(
-            Note(f"Left out {counted(len(body) - len(first), 'repeated row')}.", "left_out")
-        )
+        notes.append(Note(f"Left out {counted(len(body) - len(first), 'repeated row')}."))
     return list(first.values())
 
 
@@ -152,15 +149,11 @@ def _refuse_split_decimals(
     # Where the next column has numbers of its own, a split would show as a longer row.
     own = any(is_number(cells[at + 1]) for number, cells in body if number not in split)
     widths = {number: len("\t".join(cells).rstrip().split("\t")) for number, cells in body}
-    usual = max((widths[number] for number in widths.keys() - split), default=0)
-    for number in sorted(split):
-        text = pairs[number]
-        shares = text == "0,1" and _FRACTION_HEADER.fullmatch(header[at + 1])
-        if (
-            text.strip("0") not in (",", "1,")
-            and not shares
-            and not (own and widths[number] <= usual)
-        ):
+    usual = max(widths[number] for number in widths.keys() - split) if own else 0
+    for number, text in pairs.items():
+        two_shares = text == "0,1" and _FRACTION_HEADER.fullmatch(header[at + 1])
+        harmless = re.fullmatch(r"[01],0+", text)  # either reading gives the same fraction
+        if number in split and widths[number] > usual and not (two_shares or harmless):
             raise InputError(
                 f"{name}, line {number}, column {header[at]!r}: {text!r} could be two cells, or a "
                 f"number with a decimal comma and no quotes. Write {text.replace(',', '.')} for "
@@ -168,15 +161,18 @@ def _refuse_split_decimals(
             )
 
 
-def _refuse_fractions_as_percent(name: str, header: re.Match[str], cells: list[str]) -> None:
-    """Refuse 0.7 under `(%)`, which is what a percent cell becomes when it loses its format."""
-    bare = {cell: parse_number(cell.replace(",", "."), ".") or 0 for cell in cells}
-    largest = max((cell for cell in cells if is_number(cell)), key=bare.__getitem__, default="")
-    if 0 < bare.get(largest, 0) <= 1:
+def _refuse_fractions_as_percent(name: str, cells: list[tuple[str, str]]) -> None:
+    """Refuse 0.7 under `(%)`, which is what a percent cell becomes when it loses its format.
+
+    The cells, each with its header, are those of all such columns: a rare source may stay below 1%.
+    """
+    bare = [(parse_number(c.replace(",", "."), ".") or 0, h) for h, c in cells if is_number(c)]
+    largest, header = max(bare, default=(0, ""))
+    if 0 < largest <= 1:
         raise InputError(
-            f"{name}, column {header[0]!r}: no value is above 1, so {largest!r} could be "
-            f"{100 * bare[largest]:g}% or {bare[largest]:g}%. If they are fractions, take the % "
-            "out of the header; otherwise write % after each."
+            f"{name}, column {header!r}: no value is above 1, so {largest:g} could be "
+            f"{100 * largest:g}% or {largest:g}%. If they are fractions, take the % out of the "
+            "header; otherwise write % after each."
         )
 
 

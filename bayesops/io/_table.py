@@ -153,7 +153,7 @@ def as_labels(values: pd.Index | pd.Series | np.ndarray) -> list[str]:
 def skipped_notes(rows: list[Cells]) -> list[Note]:
     texts = [" ".join(cells).strip() for _, cells in rows if not cells[0].startswith("#")]
     text = f"Skipped {counted(len(texts), 'line')} above the data: {listed(texts, 3)}."
-    return [Note(text, "left_out")] if texts else []
+    return [Note(text)] if texts else []
 
 
 def _find_separator(lines: list[str]) -> str:

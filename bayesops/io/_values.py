@@ -78,7 +78,7 @@ def check_scale(matrix: Matrix, summary: Summary, allow_normalized: bool) -> lis
     if not summary.fractional.any():
         if len(totals) > 2 and np.ptp(totals) > 0 and np.all(np.abs(totals / 1e6 - 1) < 5e-3):
             text = "Every sample adds up to about a million. If these are rounded TPM or CPM,"
-            notes.append(Note(f"{text} give the raw counts instead.", "doubt"))
+            notes.append(Note(f"{text} give the raw counts instead."))
         return notes
     share = summary.fractional[used] / summary.filled[used]
     names = [matrix.samples[at] for at in np.flatnonzero(used)]
@@ -104,7 +104,7 @@ def check_scale(matrix: Matrix, summary: Summary, allow_normalized: bool) -> lis
         _refuse_misread_thousands(matrix.name, summary.excerpt)
     if enough and np.median(share) > 0.95:
         text = "Almost no value is a whole number. Estimated counts are fine, but if these are FPKM"
-        notes.append(Note(f"{text} or otherwise scaled, give the raw counts instead.", "doubt"))
+        notes.append(Note(f"{text} or otherwise scaled, give the raw counts instead."))
     return notes
 
 

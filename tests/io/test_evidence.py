@@ -202,3 +202,23 @@ def test_notes_survive_what_programs_do_with_frames(put, tmp_path):
         pd.concat([counts] * 2),
     ):
         assert frame.attrs["notes"] == said and frame.attrs["notes"][0].labels == ("g",)
+
+
+@pytest.mark.parametrize("chunk", [1, 3, 9])
+def test_totals_beside_each_other_and_beside_a_mean(put, cohort, chunk):
+    table = cohort.assign(Mittel=cohort.mean(axis=1).round(2))
+    both = table.assign(Summe=cohort.sum(axis=1))
+    both.insert(2, "Gesamt", both["Summe"])
+    chunks = list(iter_counts(put(both.to_csv()), chunk))
+    assert_same(pd.concat(chunks, axis=1), table)
+    assert "'Mittel', though it is the mean" in notes(chunks[0])
+
+
+def test_replicates_and_a_dominant_gene_are_no_totals(cohort):
+    depth = 10 * cohort[["s0"]].to_numpy() * [1, 1, 2]
+    replicates = pd.DataFrame(np.random.default_rng(0).poisson(depth), cohort.index, list("abc"))
+    cohort.loc["HBB"] = (cohort.sum() * np.linspace(0.9, 1.1, 7)).round()
+    for table in (replicates, cohort):
+        counts = read_counts(table)
+        assert_same(counts, table)
+        assert counts.attrs["notes"] == []

@@ -319,3 +319,24 @@ def test_fractions_beside_whole_counts_need_a_layer(tmp_path, cohort):
         assert_refused(lambda s=source: read_counts(s), "--layer raw", "--layer X")
         assert_same(read_counts(source, layer="raw"), cohort)
         assert_same(read_counts(source, layer="X"), cohort * 1.01)
+
+
+def test_the_index_of_a_frame_holds_its_ids(cohort):
+    entrez = pd.DataFrame({"A": [700, 100], "about": ["p53", "actin"], "B": [3, 4]}, [7157, 60])
+    assert_same(read_counts(entrez), entrez[["A", "B"]].rename(index=str))
+    assert_same(read_counts(cohort.rename_axis("Description")), cohort)
+    repeated = cohort.set_axis(np.arange(300) // 3 + 7)
+    assert_same(read_counts(repeated), repeated.groupby(level=0).sum().rename(index=str))
+
+
+def test_the_coverage_of_stringtie_is_no_count(put):
+    path = put("Gene ID\tStart\tEnd\tCoverage\tFPKM\tTPM\ng\t1\t9\t3.5\t1.2\t2.2\n")
+    assert_refused(lambda: read_counts(path), "'FPKM'", "raw counts")
+
+
+def test_a_feature_with_no_type_is_a_gene():
+    import anndata
+
+    var = pd.DataFrame({"feature_types": ["Gene Expression", None, "Peaks"]}, ["f0", "f1", "f2"])
+    data = anndata.AnnData(np.array([[7, 3, 1]]), pd.DataFrame(index=["A"]), var)
+    assert read_counts(data)["A"].to_dict() == {"f0": 7, "f1": 3}

@@ -194,3 +194,8 @@ def test_whole_fractions_beside_numbers_are_read(put, content, values):
 def test_a_sheet_passes_through():
     sheet = sheet_of("a")
     assert read_samples(sheet) is sheet
+
+
+def test_a_rare_source_may_stay_below_one_percent(put):
+    sheet = read_samples(put("sample,known_x (%),known_y (%)\na,60,0.5\nb,55,0.8\n"))
+    assert sheet.known.to_numpy().tolist() == [[0.6, 0.005], [0.55, 0.008]]

@@ -110,3 +110,26 @@ def test_merged_cells(save):
     assert sheet.estimates["x"].dropna().to_dict() == {"T1": 0.7, "T2": 0.7}
     path = save({"a": [["gene", "source"], ["a", "T"], ["b"]]}, lambda s: s.merge_cells("B2:B3"))
     assert read_markers(path)["source"].tolist() == ["T", "T"]
+
+
+@pytest.mark.parametrize(
+    "about",
+    [
+        [["gene", "chr", "length"], *OTHER[1:]],
+        [["gene", "stat", "padj"], *OTHER[1:]],
+        [["Probe", "Alter", "RIN"], ["A", 61, 7], ["B", 58, 9]],
+    ],
+)
+def test_worksheets_about_genes_or_samples_are_passed_over(save, about):
+    counts = read_counts(save({"About": about, "Data": RAW}))
+    assert counts.loc["TP53"].to_dict() == {"A": 700, "B": 300}
+
+
+def test_transposed_counts_remain_a_rival(save):
+    path = save({"a": SCALED, "b": list(zip(*RAW, strict=True))})
+    assert_refused(lambda: read_counts(path), "--worksheet")
+
+
+def test_a_number_cell_does_not_settle_the_marks_of_text_cells(save):
+    path = save({"a": [["gene", "GC", "A"], ["TP53", 0.45, "1.452"], ["ACTB", 0.5, 518]]})
+    assert_refused(lambda: read_counts(path), "'1.452'", "--decimal")
