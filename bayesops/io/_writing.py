@@ -3,7 +3,6 @@
 import csv
 import os
 import re
-from io import BytesIO, StringIO
 from itertools import cycle
 
 import pandas as pd
@@ -16,7 +15,8 @@ from bayesops._errors import InputError
 # An apostrophe makes a spreadsheet take the cell as text. Escaping apostrophes too makes
 # removing one the exact inverse.
 _NEEDS_APOSTROPHE = re.compile(r"[\t\r\n'\ufeff]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
-_CELL = re.compile(r'("(?:[^"]|"")*+"|[^,\n]*)[,\n]')
+_HEADER = re.compile(rb'(?:"[^"]*"|[^"\n])++\n')
+_CELL = re.compile(rb'("(?:[^"]|"")*+"|[^,\n]*)[,\n]')
 _LABELS = ("gene", "sample", "source")  # text, even where every cell is empty
 
 
@@ -66,18 +66,20 @@ def read_written_csv(path: str | os.PathLike[str], *, index: bool = False) -> pd
     """
     try:
         with pa.input_stream(path) as stream:
-            text = StringIO(stream.read().decode("utf-8-sig"))
-        header = [cell.removeprefix("'") for cell in next(csv.reader(text))]
-        body, keys = text.read(), [str(at) for at in range(len(header))]  # headers may repeat
+            data = stream.read()
+        if not (line := _HEADER.match(data)):
+            raise ValueError("it has no header")
+        header = [c.removeprefix("'") for c in next(csv.reader([line[0].decode("utf-8-sig")]))]
+        body, keys = data[line.end() :], [str(at) for at in range(len(header))]
         types = {keys[at]: pa.string() for at in _text_columns(header, body)}
         table = read_csv(
-            BytesIO(f"{','.join(keys)}\n{body}".encode()),
+            pa.BufferReader(",".join(keys).encode() + b"\n" + body),
             parse_options=ParseOptions(newlines_in_values=True),
             convert_options=ConvertOptions(column_types=types, null_values=[""]),
         )
-    except (OSError, EOFError, ValueError, StopIteration, csv.Error) as error:
+    except (OSError, ValueError, csv.Error) as error:
         raise InputError(
-            f"{path} is missing or damaged ({str(error) or 'it is empty'}). Restore it from a copy."
+            f"{path} is missing or damaged ({error}). Restore it from a copy."
         ) from error
     frame = table.to_pandas()
     for key, kind in zip(keys, table.schema.types, strict=True):
@@ -90,12 +92,12 @@ def read_written_csv(path: str | os.PathLike[str], *, index: bool = False) -> pd
     return frame.set_axis(header, axis=1)
 
 
-def _text_columns(header: list[str], body: str) -> list[int]:
+def _text_columns(header: list[str], body: bytes) -> list[int]:
     """The labels, and the columns whose first entry is quoted: Arrow ignores quotes for types."""
     is_text = {at: True for at, name in enumerate(header) if name in _LABELS}
     for at, cell in zip(cycle(range(len(header))), _CELL.finditer(body)):
-        if cell[1].strip() not in ("", '""'):
-            is_text.setdefault(at, cell[1].startswith('"'))
+        if cell[1].strip() not in (b"", b'""'):
+            is_text.setdefault(at, cell[1].startswith(b'"'))
         if len(is_text) == len(header):
             break
     return [at for at in is_text if is_text[at]]

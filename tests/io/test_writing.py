@@ -60,3 +60,11 @@ def test_empty_text_and_missing_numbers_stay_apart(tmp_path):
 def test_a_table_cut_short_is_refused(tmp_path):
     (tmp_path / "a.csv").write_text('sample,mean,sd\n"a",0.5,0.1\n"b",0.')
     assert_refused(lambda: read_written_csv(tmp_path / "a.csv"), "a.csv", "damaged")
+
+
+def test_an_empty_file_and_a_cut_archive_are_refused(tmp_path):
+    path = tmp_path / "a.csv.gz"
+    write_csv(pd.DataFrame({"mean": np.arange(1000) / 7}), path)
+    for content in (path.read_bytes()[:-20], b""):
+        path.write_bytes(content)
+        assert_refused(lambda: read_written_csv(path), "a.csv.gz", "damaged")
