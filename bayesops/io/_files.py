@@ -127,7 +127,7 @@ class TextFile:
         self.notes: list[Note] = []
         with open_bytes(path) as (stream, file):
             self.n_lines, start, end = _limits.scan_text(path, stream, file, max_bytes, max_lines)
-        self._encoding = _wide_encoding(path, start) if b"\0" in start else "utf_8_sig"
+        self._encoding = _encoding(path, start) if b"\0" in start else "utf_8_sig"
         if end.rstrip(b"\0")[-1:].isdigit():
             text = "The last line has no end. If the file was cut short, its last number is wrong."
             self.notes.append(Note(text))
@@ -143,11 +143,12 @@ class TextFile:
                 yield line.rstrip("\n")
 
 
-def _wide_encoding(path: Path, start: bytes) -> str:
+def _encoding(path: Path, start: bytes) -> str:
     from charset_normalizer import from_bytes
 
-    # Tables are messier than the prose that the default threshold suits.
-    match = from_bytes(start, threshold=1.0, cp_isolation=_WIDE_ENCODINGS).best()
+    # Wide text has a zero byte in every digit. A few zeros are strays, unless it has a mark.
+    encodings = _WIDE_ENCODINGS if 10 * start.count(0) > len(start) else ["utf_8", "utf_16"]
+    match = from_bytes(start, threshold=1.0, cp_isolation=encodings).best()  # tables are messy
     if match is None:
         raise InputError(f"{path} is binary data, or truncated text. Save it as UTF-8 CSV.")
-    return match.encoding
+    return match.encoding.replace("utf_8", "utf_8_sig")

@@ -83,7 +83,7 @@ def _total_rows(
     others, with_tallies = np.setdiff1d(genes, top), np.setdiff1d(np.arange(len(sizes)), top)
     above = others[others < top[0]]  # a mean or the like may follow a total
     for parts in (others, with_tallies, above if 2 * len(above) > len(others) else others):
-        if _is_total(label, "row", total, sums(parts), np.count_nonzero(sizes[parts]), notes):
+        if _is_total(label, "row", total, sums(parts), int(np.count_nonzero(sizes[parts])), notes):
             notes.append(Note(f"Left out the row {label!r}, the sum of the others."))
             return top
     many = len(genes) >= _FEWEST_GENES_TO_COMPARE

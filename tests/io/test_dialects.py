@@ -80,6 +80,7 @@ DIALECTS = {
     "utf-16": lambda rows: text(rows, "\t", "\r\n").encode("utf-16"),
     "utf-16 unmarked": lambda rows: text(rows).encode("utf-16-be"),
     "windows": lambda rows: text(rows).encode("cp1252"),
+    "stray zero byte": lambda rows: text(rows).replace("NA", "NA\0"),
     "decomposed": lambda rows: text(rows).replace("ë", "e\u0308").replace("ü", "u\u0308"),
     "title": lambda rows: "Run 7, second try\n\n" + text(rows),
     "padded title": lambda rows: text([["Run 7", "", ""], ["", "", ""], *rows], ";"),
