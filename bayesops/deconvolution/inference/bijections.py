@@ -15,7 +15,7 @@ type Pullback = Callable[[np.ndarray], np.ndarray]
 type Mapped = tuple[np.ndarray, np.ndarray | float, Pullback]
 
 SKEW_WIDTH = 2.0
-_LONGEST_TAIL = 500.0  # of softplus, which underflows further out
+_LOWEST_HEIGHT = -500.0  # softplus underflows further down
 
 
 class Bijection(Protocol):
@@ -87,7 +87,8 @@ class Subspace:
         return np.concatenate([x[..., at] @ rows.T for at, rows in self.directions], axis=-1)
 
     def moved(self, x: np.ndarray, distances: np.ndarray) -> np.ndarray:
-        y, first = np.broadcast_to(x, (*distances.shape[:-1], x.shape[-1])).copy(), 0
+        y, first = np.empty((*distances.shape[:-1], x.shape[-1])), 0
+        y[...] = x
         for at, rows in self.directions:
             y[..., at] += distances[..., first : first + len(rows)] @ rows
             first += len(rows)
@@ -154,15 +155,11 @@ class Conditionals:
         for k in range(len(self.sd)):
             w = r[..., k, :]
             if k:
-                w += np.einsum("ib,...ib->...b", self.regression[k, :k], r[..., :k, :])
+                w += (self.regression[k, :k] * r[..., :k, :]).sum(axis=-2)
             if k < bounded:
-                h = height[..., k, :] = np.maximum(
-                    self.height[k] + self.gain[k] * w, -_LONGEST_TAIL
-                )
-                level[..., k, :] = np.maximum(h, 0) + np.log1p(
-                    np.exp(-np.minimum(np.abs(h), _LONGEST_TAIL))
-                )
-                w[...] = level[..., k, :] * self.sd[k] - 1
+                np.maximum(self.height[k] + self.gain[k] * w, _LOWEST_HEIGHT, out=height[..., k, :])
+                np.logaddexp(0, height[..., k, :], out=level[..., k, :])
+                np.subtract(level[..., k, :] * self.sd[k], 1, out=w)
         r[..., :bounded, :] = log_change = np.log(level * self.sd[:bounded])
         y[..., self.index] = r
 
@@ -170,10 +167,10 @@ class Conditionals:
             result = np.append(gradient, 0.0)
             by_w, sigmoid = result[self.index], np.exp(height - level)
             by_w[:bounded] = self.gain * ((by_w[:bounded] - 1) * sigmoid / level + 1 - sigmoid)
-            slope = np.ones_like(by_w)  # of r, along w
-            slope[:bounded] = self.gain * sigmoid * self.sd[:bounded]
+            regression = self.regression.copy()  # on w, where it was on r
+            regression[:, :bounded] *= self.gain * sigmoid * self.sd[:bounded]
             for k in range(len(by_w) - 1, 0, -1):
-                by_w[:k] += self.regression[k, :k] * slope[:k] * by_w[k]
+                by_w[:k] += regression[k, :k] * by_w[k]
             result[self.index] = by_w * self.sd
             return result[:-1]
 

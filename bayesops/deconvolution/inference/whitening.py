@@ -12,6 +12,7 @@ tumour gets purer while the tumour profile gets less extreme. Randomised subspac
 them, and the precision within their span is whitened exactly (the Rayleigh-Ritz method).
 """
 
+import threading
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -41,6 +42,8 @@ from bayesops.deconvolution.model.specification import (
 _LEAST_CORRELATION = 0.4
 _SPARE_DIRECTIONS, _MOST_DIRECTIONS, _SWEEPS = 6, 48, 5
 _LEAST_EIGENVALUE = 1e-6
+# Chains would otherwise hand the GIL to and fro at every small array, which doubles their time.
+_one_at_a_time = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -78,9 +81,11 @@ class Whitening:
     def log_density(self, density: Density, white: np.ndarray) -> tuple[float, np.ndarray]:
         """The posterior's, in the whitened variables, with its gradient."""
         with np.errstate(all="ignore"):  # a diverging trajectory overflows, and is rejected
-            vector, log_jacobian, pullback = self(white)
+            with _one_at_a_time:
+                vector, log_jacobian, pullback = self(white)
             logp, gradient = density(self.layout.split(vector))
-            return logp + float(log_jacobian), pullback(self.layout.join(gradient))
+            with _one_at_a_time:
+                return logp + float(log_jacobian), pullback(self.layout.join(gradient))
 
 
 def _positions(specification: Specification, layout: Layout) -> tuple[np.ndarray, np.ndarray]:
