@@ -19,6 +19,7 @@ SLOWEST_FILES = (
     "test_cuda.py",
     "test_notebooks.py",
     "test_tumours.py",
+    "test_compile_once.py",
     "test_op.py",
     "test_cases.py",
     "test_docs.py",
