@@ -208,7 +208,6 @@ def simulated_tumours() -> Rows:
         quick = fit(cohort.counts, cohort.samples, unknown="tumor", method="laplace")
         check, held = quick.run["approximation_check"], covered(quick, cohort.truth[anchors:])
         approximations.append((check["passed"], *agreement(quick, result), held.mean()))
-        print(seed, check, approximations[-1], convergence("", result)[1])
         true, *estimates = (
             np.log2(1e6 * counts / counts.sum(axis=0) + 1)
             for counts in (

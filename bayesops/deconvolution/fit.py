@@ -50,13 +50,14 @@ def deconvolution_model(
     n_genes: int = _DEFAULT_GENES,
     factors: int | None = None,
     device: str | None = None,
+    **reading: Any,
 ) -> "pm.Model":
     """The PyMC model that `deconvolve` samples from, with the same arguments."""
     from bayesops.deconvolution.model.pymc_model import build_model
 
     (n_genes, factors), device = _check_size(n_genes, factors), _check_device(device)
     with threadpool_limits(1):
-        design = make_design(assemble(counts, samples, unknown, markers), n_genes)
+        design = make_design(assemble(counts, samples, unknown, markers, **reading), n_genes)
         return build_model(fit_pilot(design, factors), device)
 
 
@@ -105,12 +106,12 @@ def deconvolve(
         The most low-rank factors that a source may have. The default is two for a source with
         pure samples and one for the unknown.
     method
-        "nuts", or an approximation: "laplace", which compiles nothing and checks itself, or "advi".
+        "nuts", or an approximation: "laplace", which is quickest and checks itself, or "advi".
     draws
         Draws for each chain. By default, NUTS goes on until every proportion has a bulk ESS of 400
         and an R-hat of 1.01, up to 1,000 draws. The approximations give 1,000.
     tune, chains
-        As in `pm.sample`. The default is 100 tuning steps.
+        As in `pm.sample`. The default is 100 tuning steps, or 300 with `extend`.
     target_accept
         The acceptance rate that the step size is tuned to: 0.7, or 0.9 with `known_` columns.
         Raise it if there are divergences.
@@ -138,28 +139,23 @@ def deconvolve(
     (n_genes, factors), reporter = _check_size(n_genes, factors), Reporter(progressbar)
     cohort = assemble(counts, samples, unknown, markers, **reading)
     device = _check_device(device)
+    options = {
+        "unknown": unknown,
+        "markers": markers if markers is None or isinstance(markers, str) else "given",
+        "n_genes": n_genes,
+        "factors": factors,
+        "method": method,
+        "device": device,
+        "extended": extend is not None,
+        **{name: record.plain(value) for name, value in reading.items()},
+    }
+    run = record.new_record("deconvolution", settings.seed, options, cohort.files)
 
     # With more threads the last bits, and with them the draws, would depend on the machine.
     with cluster.connect(client) as connection, threadpool_limits(1):
         with reporter.task("Choosing genes, pilot fit"):
             specification = fit_pilot(make_design(cohort, n_genes), factors)
         inference = methods.infer(specification, settings, device, extend, connection, reporter)
-        options = {
-            "unknown": unknown,
-            "markers": markers if markers is None or isinstance(markers, str) else "given",
-            "n_genes": n_genes,
-            "factors": factors,
-            "method": method,
-            "draws": inference.idata["posterior"].sizes["draw"],
-            "draws_given": draws is not None,
-            "tune": settings.tune,
-            "chains": settings.chains,
-            "target_accept": settings.target_accept,
-            "device": device,
-            "extended": extend is not None,
-            **{name: record.plain(value) for name, value in reading.items()},
-        }
-        run = record.new_record("deconvolution", settings.seed, options, cohort.files)
         return _analyse(cohort, specification, inference, settings, run, reporter)
 
 
@@ -184,9 +180,16 @@ def _analyse(
     idata["observed_data"] = xr.Dataset({"counts": idata["design"].to_dataset()["counts"]})
 
     if from_chains:
-        verdict = summary.judge_chains(proportions, idata["sample_stats"])
+        verdict = summary.judge_chains(proportions, idata, inference.added)
     else:
         verdict = summary.judge_approximation(inference.departure, cohort.mixtures)
+    run["options"] |= {
+        "draws": posterior.sizes["draw"],
+        "draws_given": settings.draws is not None,
+        "chains": posterior.sizes["chain"],
+        "tune": 0,
+        "target_accept": None,
+    } | inference.tuning
     run |= {
         "counts_sha256": record.checksum(cohort.counts),
         "unit": advice.describe_unit(cohort),
@@ -201,6 +204,7 @@ def _analyse(
             "passed": summary.approximation_holds(departure),
             "shared": departure.shared,
             "worst_mixture": float(departure.of_mixtures.max()),
+            "failed_mixtures": summary.doubtful_mixtures(departure, cohort.mixtures),
         }
     for warning in run["warnings"] + ([] if verdict.converged else [verdict.words]):
         _log.warning(warning)

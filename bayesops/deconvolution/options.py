@@ -9,7 +9,6 @@ from bayesops._cores import available_cores
 from bayesops._errors import InputError
 
 METHODS = ("nuts", "laplace", "advi")
-_TUNE = 100
 
 
 @dataclass(frozen=True)
@@ -18,9 +17,9 @@ class Settings:
 
     method: str
     draws: int | None  # None for as many as are needed
-    tune: int
+    tune: int | None  # None for the default, which depends on the model
     chains: int
-    target_accept: float | None  # None for the default, which depends on the sheet
+    target_accept: float | None  # likewise
     threads: int
     seed: int
 
@@ -65,7 +64,7 @@ def check_settings(
     return Settings(
         method=method,
         draws=None if draws is None else whole_number(draws, 10, "draws"),
-        tune=_TUNE if tune is None else whole_number(tune, 10, "tune"),
+        tune=None if tune is None else whole_number(tune, 10, "tune"),
         chains=whole_number(chains, 1, "chains"),
         target_accept=None if target_accept is None else float(target_accept),
         threads=available_cores() if threads is None else whole_number(threads, 1, "threads"),

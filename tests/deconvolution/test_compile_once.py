@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pymc as pm
 import pytest
 
 import bayesops as bo
@@ -16,6 +17,7 @@ from bayesops.deconvolution.inference.target import numpy_target
 from bayesops.deconvolution.model import priors
 from bayesops.deconvolution.model.families import Normal
 from bayesops.deconvolution.model.specification import Specification
+from bayesops.deconvolution.simulate import simulate_cohort
 from tests.deconvolution.cohorts import specification_of
 
 PACKAGE = Path(bo.__file__).parent
@@ -39,7 +41,9 @@ def evaluated(specification):
 
 
 def test_other_cohorts_compile_nothing_here_or_on_a_worker():
-    evaluated(specification_of("anchors"))
+    first = simulate_cohort(mixtures=3, genes=50, anchors=2)
+    with pm.Model("a model that the caller is building"):
+        bo.deconvolve(first.counts, first.samples, draws=10, tune=10, progressbar=False)
     script = """
 import sys
 from distributed import Client, LocalCluster

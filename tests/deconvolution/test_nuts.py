@@ -7,9 +7,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
+import bayesops as bo
+from bayesops.deconvolution.inference import nuts
 from bayesops.deconvolution.inference.convergence import Monitor
 from bayesops.deconvolution.inference.nutpie_chain import run_stretch
 from bayesops.deconvolution.inference.nuts import Trajectory
+from bayesops.deconvolution.simulate import simulate_cohort
 
 
 def standard_normal(x):
@@ -67,3 +70,21 @@ def test_the_monitor_misses_no_quantity(slow):
     assert monitor.shortfall(draws) == 1
     draws[0, :, slow] += 0.5
     assert monitor.shortfall(draws) == pytest.approx((az.rhat(draws[:, :, slow]) - 1) / 0.01)
+
+
+@pytest.mark.parametrize("tune", [None, 100])
+def test_chains_that_diverge_start_again_with_shorter_steps(tune, monkeypatch):
+    def diverging_at_long_steps(*arguments):
+        stretch = run_stretch(*arguments)
+        stretch.stats["diverging"][0] = arguments[4] > 0.25
+        return stretch
+
+    monkeypatch.setattr(nuts, "run_stretch", diverging_at_long_steps)
+    monkeypatch.setattr(nuts, "_warm_up", lambda *_: Trajectory(0.4, 3))
+    cohort = simulate_cohort(mixtures=2, genes=30)
+    result = bo.deconvolve(
+        cohort.counts, cohort.samples, tune=tune, random_seed=0, progressbar=False
+    )
+    assert result.run["options"]["tune"] == (tune or 150)
+    assert result.idata["sample_stats"]["diverging"].any() == (tune is not None)
+    assert ("--target-accept" in result.run["convergence"]) == (tune is not None)

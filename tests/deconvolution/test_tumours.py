@@ -13,7 +13,7 @@ from bayesops.deconvolution.analysis.expression import split_counts
 from bayesops.deconvolution.model.mean import without_factors
 from bayesops.deconvolution.simulate import simulate_cohort
 
-ANCHORS = 6
+ANCHORS, AGES = 6, np.linspace(50, 70, 20)
 COHORT = simulate_cohort(
     sources=("tumor", "normal"),
     mixtures=40,
@@ -40,6 +40,9 @@ def result():
         # Its posterior is a Gamma(53, 2001), far from where it starts, and from its prior.
         rate = pm.Gamma("rate", 3, 1)
         pm.Poisson("events", 2000 * rate, observed=50)
+        # A regression far from its start, with a correlation of -0.99.
+        line = pm.Flat("line", shape=2)
+        pm.Normal("heights", line[0] + line[1] * AGES, 1, observed=50 + AGES / 20)
         pm.Deterministic("doubled", 2 * rate + pm.math.zeros(2), dims="source")
 
     return bo.deconvolve(
@@ -74,6 +77,12 @@ def test_extended_variables_are_sampled(result):
     assert posterior["rate"].mean() == pytest.approx(53 / 2001, rel=0.03)
     assert posterior["rate"].std() == pytest.approx(53**0.5 / 2001, rel=0.15)
     np.testing.assert_allclose(posterior["doubled"].sel(source="tumor"), 2 * posterior["rate"])
+    features = np.c_[np.ones(20), AGES]
+    sds = np.diag(np.linalg.inv(features.T @ features)) ** 0.5
+    np.testing.assert_allclose(
+        posterior["line"].mean(("chain", "draw")) / sds, [50, 0.05] / sds, atol=0.2
+    )
+    np.testing.assert_allclose(posterior["line"].std(("chain", "draw")), sds, rtol=0.15)
     assert "events" in result.model.named_vars
 
 

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from scipy.special import softmax
 
 from bayesops.deconvolution.inference import calibration, laplace
+from bayesops.deconvolution.inference.added import fit_gaussian
 from bayesops.deconvolution.inference.bijections import Conditionals, Regression
 from bayesops.deconvolution.inference.nutpie_chain import run_stretch
 from bayesops.deconvolution.inference.target import numpy_target
@@ -88,3 +89,28 @@ def test_the_check_measures_the_departure_from_a_normal():
     assert laplace.check(whitening, target.log_density, rng).of_mixtures.max() < 0.2
     # The residual is then -u, whose mean square is one.
     assert laplace.check(whitening, twice_as_precise, rng).of_mixtures.min() > 0.7
+
+
+@pytest.mark.parametrize("size", [1, 5, 80])
+def test_added_variables_are_found_however_far_and_narrow(size):
+    rng = np.random.default_rng(size)
+    mean, sds = rng.normal(0, 100, size), 10 ** rng.uniform(-2, 1, size)
+    correlation = 0.95 * (size < 80)
+    covariance = np.outer(sds, sds) * (correlation + (1 - correlation) * np.eye(size))
+    precision = np.linalg.inv(covariance)
+    found, root = fit_gaussian(lambda x: precision @ (mean - x), np.zeros(size), rng)
+    np.testing.assert_allclose((found - mean) / sds, 0, atol=0.3)
+    np.testing.assert_allclose(np.linalg.norm(np.atleast_2d(root), axis=0), sds, rtol=0.1)
+
+
+def test_the_check_fails_where_the_model_rules_draws_out():
+    target, rng = numpy_target(specification_of("plain")), np.random.default_rng(0)
+    whitening = calibration.calibrate(target, rng)
+
+    def constrained(values):
+        logp, gradient = target.log_density(values)
+        return logp if values["abundance"][0, 0] > target.centre["abundance"][
+            0, 0
+        ] else -np.inf, gradient
+
+    assert laplace.check(whitening, constrained, rng).of_mixtures.min() > 1

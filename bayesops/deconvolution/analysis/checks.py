@@ -37,7 +37,9 @@ def fit_table(samples: Any, sources: Any, scores: np.ndarray, threshold: float) 
 
 
 def _points(specification: Specification, draws: xr.Dataset) -> Iterator[Point]:
-    arrays = {name: draws[name].to_numpy() for name in COUNT_VARIABLES if name in draws}
+    arrays = {
+        name: draws[name].to_numpy() for name in COUNT_VARIABLES if name in specification.variables
+    }
     for pick in range(draws.sizes["pick"]):
         values = {name: array[pick] for name, array in arrays.items()}
         values |= {name: np.log(values[name]) for name in ("abundance", "reference_abundance")}

@@ -6,7 +6,12 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from bayesops.deconvolution.inference.convergence import ESS_AT_LEAST, R_HAT_AT_MOST, diagnose
+from bayesops.deconvolution.inference.convergence import (
+    ESS_AT_LEAST,
+    R_HAT_AT_MOST,
+    diagnose,
+    shortfall,
+)
 from bayesops.deconvolution.inference.laplace import Departure
 
 INTERVAL = (0.05, 0.95)
@@ -41,7 +46,13 @@ def _some(names: list[str]) -> str:
     return ", ".join(names[:_NAMED]) + (" and others" if len(names) > _NAMED else "")
 
 
-def judge_chains(proportions: pd.DataFrame, sample_stats: xr.DataTree) -> Verdict:
+def _slow_variables(posterior: xr.DataTree, names: list[str]) -> list[str]:
+    return [n for n in names if (shortfall(*diagnose(posterior[n].to_numpy())) > 1).any()]
+
+
+def judge_chains(proportions: pd.DataFrame, idata: xr.DataTree, added: list[str]) -> Verdict:
+    """`added` names the free variables of `extend=`, which must converge too."""
+    sample_stats, slow_added = idata["sample_stats"], _slow_variables(idata["posterior"], added)
     r_hat, ess, diverging = proportions["r_hat"], proportions["ess_bulk"], sample_stats["diverging"]
     facts = f"smallest effective sample size {ess.min():.0f}, {int(diverging.sum())} divergences"
     if r_hat.isna().all():
@@ -52,6 +63,7 @@ def judge_chains(proportions: pd.DataFrame, sample_stats: xr.DataTree) -> Verdic
     problems = [
         (disagree.any(), f"the chains disagree (R-hat above {R_HAT_AT_MOST})"),
         (few.any(), f"there are under {ESS_AT_LEAST} effective draws"),
+        (slow_added, f"R-hat or ESS falls short for {_some(slow_added)}, added by extend="),
         (diverging.any(), "some trajectories diverged"),
     ]
     if not (found := [text for present, text in problems if present]):
@@ -72,6 +84,12 @@ def approximation_holds(departure: Departure) -> bool:
     return bool(max(departure.shared, departure.of_mixtures.max()) <= _DEPARTURE_AT_MOST)
 
 
+def doubtful_mixtures(departure: Departure, mixtures: pd.Index) -> list[str]:
+    """Those that fail the check, worst first."""
+    order = np.argsort(-departure.of_mixtures, kind="stable")
+    return list(mixtures[order][departure.of_mixtures[order] > _DEPARTURE_AT_MOST])
+
+
 def judge_approximation(departure: Departure | None, mixtures: pd.Index) -> Verdict:
     """`departure` is None for ADVI, which does not check itself."""
     if departure is None:
@@ -81,8 +99,7 @@ def judge_approximation(departure: Departure | None, mixtures: pd.Index) -> Verd
             "narrow. Run NUTS, the default, before you rely on it.",
         )
     start = "Approximate: this is a Gaussian (Laplace) approximation, with no sampler."
-    order = np.argsort(-departure.of_mixtures, kind="stable")
-    poor = list(mixtures[order][departure.of_mixtures[order] > _DEPARTURE_AT_MOST])
+    poor = doubtful_mixtures(departure, mixtures)
     if approximation_holds(departure):
         advice = (
             "It passed its own check. Use NUTS, the default, for results that you will publish, "

@@ -22,7 +22,7 @@ import numpy as np
 import pytensor
 
 from bayesops._caches import cache_folder, read_cached, write_cached
-from bayesops.deconvolution.inference.target import Density
+from bayesops.deconvolution.inference.target import Density, key_of
 from bayesops.deconvolution.model.density import Values
 from bayesops.deconvolution.model.specification import COUNT_VARIABLES, Specification, map_arrays
 from bayesops.ops._machine_code import MachineCode, processor
@@ -79,10 +79,13 @@ def _key(part: Part, device: str, specification: Specification) -> str:
 
 
 def _compile(part: Part, device: str, specification: Specification) -> _Function:
+    import pymc as pm
+
     from bayesops.deconvolution.inference import graphs
     from bayesops.deconvolution.model.pymc_model import build_model
 
-    with pytensor.config.change_flags(floatX="float64"):
+    # Neither the caller's settings nor a model that they are building may reach the cache.
+    with pytensor.config.change_flags(floatX="float64"), pm.Model(model=None):
         model = build_model(specification, device, list(specification.data.priors))
         terms = graphs.count_terms(model) if part == "counts" else graphs.other_terms(model)
         terms = [term for term in terms if term.name != "scatter_noise"]  # it is drawn afterwards
@@ -167,7 +170,8 @@ class CompiledDensity:
             code, free, shared = graphs.compile_terms(self._extended, terms, checked=True)
             _extension.clear()
             arrays = [variable.get_value() for variable in shared]
-            _extension[self._identity] = partial(_evaluate, code, free, arrays)
+            keys = [key_of(self._specification, name) for name in free]
+            _extension[self._identity] = partial(_evaluate, code, keys, arrays)
         return _extension[self._identity]
 
     def _load(self) -> None:

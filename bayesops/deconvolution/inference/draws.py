@@ -23,6 +23,10 @@ class Recorder:
     specification: Specification
     extension: "Extension | None"
 
+    @property
+    def added(self) -> list[str]:
+        return self.extension.free if self.extension else []
+
     def variables(
         self, whitening: Whitening, white: np.ndarray, rng: np.random.Generator
     ) -> Values:

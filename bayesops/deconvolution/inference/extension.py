@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pymc as pm
@@ -10,19 +11,19 @@ import pytensor.tensor as pt
 from pytensor.graph import vectorize_graph
 
 from bayesops._errors import InputError
-from bayesops.deconvolution.inference.target import Target, numpy_target
+from bayesops.deconvolution.inference.target import Target, key_of, numpy_target
 from bayesops.deconvolution.model.density import Values
 from bayesops.deconvolution.model.pymc_model import build_model
 from bayesops.deconvolution.model.specification import Specification
-
-_FIRST_SD = 0.3
 
 
 class Extension:
     def __init__(
         self, specification: Specification, device: str, extend: Callable[[pm.Model], object]
     ) -> None:
-        self.model = model = build_model(specification, device)
+        with pm.Model(model=None):  # apart from any model that the caller is building
+            self.model = model = build_model(specification, device)
+        self._keys = partial(key_of, specification)
         original = set(model.named_vars)
         with model:
             extend(model)
@@ -34,9 +35,10 @@ class Extension:
         self._added = [
             v for v in (*model.free_RVs, *model.deterministics) if v.name not in original
         ]
+        self.free = [rv.name for rv in model.free_RVs if rv.name not in original]
         target, start = numpy_target(specification, every_variable=True), model.initial_point(0)
         added = {
-            rv.name: np.asarray(start[model.rvs_to_values[rv].name], float)
+            self._keys(rv.name): np.asarray(start[model.rvs_to_values[rv].name], float)
             for rv in model.free_RVs
             if rv.name not in original
         }
@@ -44,8 +46,7 @@ class Extension:
         self.target: Target = replace(
             target,
             centre=target.centre | added,
-            sds=target.sds
-            | {name: np.full(value.shape, _FIRST_SD) for name, value in added.items()},
+            sds=target.sds | {name: np.ones(value.shape) for name, value in added.items()},
         )
         batches = {
             value: pt.tensor(dtype=value.dtype, shape=(None, *value.type.shape))
@@ -64,7 +65,7 @@ class Extension:
     def draws(self, values: Values) -> Values:
         """The added variables, from unconstrained values with one leading axis."""
         count = len(values["abundance"])
-        arrays = self._function(*(values[rv.name] for rv in self.model.free_RVs))
+        arrays = self._function(*(values[self._keys(rv.name)] for rv in self.model.free_RVs))
         return {
             # A deterministic of the data alone has no axis of draws.
             variable.name: np.broadcast_to(

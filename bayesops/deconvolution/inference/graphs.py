@@ -9,12 +9,9 @@ from pytensor.compile.mode import get_mode
 from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph import Variable, rewrite_graph
 from pytensor.graph.replace import graph_replace
-from pytensor.graph.traversal import graph_inputs
+from pytensor.graph.traversal import ancestors, graph_inputs
 
-from bayesops.deconvolution.model.specification import COUNT_VARIABLES
 from bayesops.ops._machine_code import MachineCode
-
-_OF_COUNTS = ("counts", *COUNT_VARIABLES)
 
 
 class CompiledTerms(NamedTuple):
@@ -24,12 +21,15 @@ class CompiledTerms(NamedTuple):
 
 
 def count_terms(model: pm.Model) -> list[Variable]:
-    """The likelihood, and the priors of its variables."""
-    return [rv for rv in model.basic_RVs if rv.name in _OF_COUNTS]
+    """The likelihood, and the priors of the variables that it depends on."""
+    counts = model["counts"]
+    used = set(ancestors([counts]))
+    return [*(rv for rv in model.free_RVs if rv in used), counts]
 
 
 def other_terms(model: pm.Model) -> list[Variable]:
-    return [term for term in (*model.basic_RVs, *model.potentials) if term.name not in _OF_COUNTS]
+    of_counts = set(count_terms(model))
+    return [term for term in (*model.basic_RVs, *model.potentials) if term not in of_counts]
 
 
 def compile_terms(model: pm.Model, terms: Sequence[Variable], checked: bool) -> CompiledTerms:

@@ -13,30 +13,35 @@ import numpy as np
 import xarray as xr
 
 from bayesops.deconvolution.inference.bijections import Affine
-from bayesops.deconvolution.inference.calibration import gradients
 from bayesops.deconvolution.inference.draws import Recorder
 from bayesops.deconvolution.inference.target import Density
 from bayesops.deconvolution.inference.whitening import Whitening
 
 ADVI_STEPS = 500
 _FIRST_RATE, _LAST_RATE, _DECAY = 0.02, 0.001, 0.99
-_BATCH, _CHECKED_DRAWS = 50, 48
+_BATCH, _CHECKED_DRAWS, _FAR_OFF = 50, 48, 1e3
 
 
 class Departure(NamedTuple):
     """The Fisher divergence from the Gaussian to the posterior: zero if they are the same."""
 
     of_mixtures: np.ndarray  # in each mixture's least normal abundance
-    shared: float  # in the least normal of the directions that move all mixtures
+    shared: (
+        float  # in the least normal of the directions that move all mixtures, and added variables
+    )
 
 
 def check(whitening: Whitening, density: Density, rng: np.random.Generator) -> Departure:
     """Compare the two gradients at fresh draws."""
     layout = whitening.layout
     white = rng.normal(size=(_CHECKED_DRAWS, layout.size))
-    residuals = np.nan_to_num(gradients(whitening, density, white) + white, nan=np.inf)
+    logps, slopes = zip(*(whitening.log_density(density, point) for point in white), strict=True)
+    # A draw that the model rules out is as far off as can be.
+    residuals = np.where(np.isfinite(logps)[:, None], slopes + white, np.nan)
+    residuals = np.nan_to_num(residuals, nan=_FAR_OFF).clip(-_FAR_OFF, _FAR_OFF)
     squares = layout.split((residuals**2).mean(axis=0))
-    shared = (whitening.shared.coordinates(residuals) ** 2).mean(axis=0).max(initial=0)
+    of_all = np.hstack([whitening.shared.coordinates(residuals), residuals[:, layout.added]])
+    shared = (of_all**2).mean(axis=0).max(initial=0)
     return Departure(squares["abundance"].max(axis=1), float(shared))
 
 

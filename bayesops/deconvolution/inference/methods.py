@@ -26,6 +26,8 @@ class Inference(NamedTuple):
     idata: xr.DataTree
     departure: laplace.Departure | None  # of the Laplace approximation from the posterior
     extended_model: "pm.Model | None"
+    added: list[str]  # the free variables of `extend=`
+    tuning: dict[str, float]  # of NUTS, for the record
 
 
 def _compiled_target(
@@ -76,11 +78,12 @@ def infer(
         target, recorder = _compiled_target(specification, device, extend, here)
     rng, density = np.random.default_rng([settings.seed, 0]), target.log_density
     whitening, departure = _whitening(target, rng, client, reporter), None
+    tuning: dict[str, float] = {}
     if settings.method == "nuts":
         from bayesops.deconvolution.inference import nuts
 
         with reporter.task("Sampling") as advance:
-            idata = nuts.sample(density, whitening, recorder, settings, client, advance)
+            idata, tuning = nuts.sample(density, whitening, recorder, settings, client, advance)
     else:
         if settings.method == "advi":
             with reporter.task("Fitting by ADVI", laplace.ADVI_STEPS) as advance:
@@ -89,4 +92,5 @@ def infer(
             with reporter.task("Checking the approximation"):
                 departure = laplace.check(whitening, density, rng)
         idata = laplace.draw(whitening, recorder, settings.draws or _APPROXIMATE_DRAWS, rng)
-    return Inference(idata, departure, recorder.extension.model if recorder.extension else None)
+    model = recorder.extension.model if recorder.extension else None
+    return Inference(idata, departure, model, recorder.added, tuning)

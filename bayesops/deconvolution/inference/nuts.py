@@ -37,7 +37,10 @@ from bayesops.deconvolution.progress import Advance
 if TYPE_CHECKING:
     from distributed import Client
 
-_MOST_DRAWS = 1000
+_MOST_DRAWS, _TUNE, _TUNE_IF_EXTENDED = 1000, 100, 300
+# Chains are in trouble if they diverge, or if this many draws suggest that so many are needed.
+_JUDGED_AFTER, _HOPELESS_DRAWS = 300, 3500
+_MOST_RESTARTS, _LATEST_RESTART, _MOST_STARTS = 2, 600, 100
 _FEWEST_DRAWS, _USUAL_DRAWS, _STRETCH, _TUNING_STRETCH = 100, 400, 50, 10
 _FIRST_STEP, _SHORTEST_TIME, _LONGEST_TIME, _GREATEST_DEPTH = 0.4, 2.4, 3.4, 10
 _REFITS, _FEWEST_TO_REFIT, _MISFIT = (0.4, 0.7), 60, 1.4
@@ -56,8 +59,12 @@ class Trajectory(NamedTuple):
         )
         return cls(min(longest_step, _LONGEST_TIME / 2**depth), depth)
 
+    def halved(self) -> "Trajectory":
+        """As long, in steps of half the size."""
+        return Trajectory(self.step_size / 2, min(self.depth + 1, _GREATEST_DEPTH))
 
-def default_target_accept(design: Design) -> float:
+
+def _default_target_accept(design: Design) -> float:
     """Anchors leave a curved ridge between the variables of the scale, which wants short steps."""
     return 0.9 if design.has_anchors else 0.7
 
@@ -76,6 +83,7 @@ class _Job(NamedTuple):
     length: int
     start: np.ndarray
     seed: int
+    is_first: bool
 
     def run(self, stop: threading.Event | None = None) -> Stretch:
         def log_density(white: np.ndarray) -> tuple[float, np.ndarray]:
@@ -83,7 +91,12 @@ class _Job(NamedTuple):
                 raise InterruptedError
             return self.whitening.log_density(self.density, white)
 
-        return run_stretch(log_density, self.start, self.seed, self.length, *self.trajectory)
+        start, rng = self.start, np.random.default_rng(self.seed)
+        for _ in range(_MOST_STARTS * self.is_first):  # an extension may rule some points out
+            if np.isfinite(log_density(start)[0]):
+                break
+            start = rng.normal(size=len(start))
+        return run_stretch(log_density, start, self.seed, self.length, *self.trajectory)
 
 
 type _Runner = Callable[[list[_Job]], list[Stretch]]
@@ -93,23 +106,20 @@ class _Chains:
     """Where each chain stands, and the means to advance them all."""
 
     def __init__(
-        self,
-        density: Density,
-        whitening: Whitening,
-        settings: Settings,
-        run: _Runner,
+        self, density: Density, whitening: Whitening, settings: Settings, run: _Runner
     ) -> None:
         self.whitening, self._density, self._run = whitening, density, run
         self._seeds = [np.random.default_rng([settings.seed, 1, n]) for n in range(settings.chains)]
         self._positions = [rng.normal(size=whitening.layout.size) for rng in self._seeds]
+        self._is_new = True
 
     def advance(self, trajectory: Trajectory, length: int) -> list[Stretch]:
         shared = self._density, self.whitening, trajectory, length
         starts = zip(self._positions, self._seeds, strict=True)
         stretches = self._run(
-            [_Job(*shared, start, int(rng.integers(2**63))) for start, rng in starts]
+            [_Job(*shared, start, int(rng.integers(2**63)), self._is_new) for start, rng in starts]
         )
-        self._positions = [stretch.draws[-1] for stretch in stretches]
+        self._positions, self._is_new = [stretch.draws[-1] for stretch in stretches], False
         return stretches
 
     def refit(self, stretches: list[Stretch]) -> None:
@@ -117,9 +127,8 @@ class _Chains:
 
         Log profiles stay: their rare trips into the prior's tail would be taken for the rule.
         """
-        draws, gradients = (
-            np.concatenate(x) for x in zip(*(s[:2] for s in stretches), strict=True)
-        )
+        draws = np.concatenate([stretch.draws for stretch in stretches])
+        gradients = np.concatenate([stretch.gradients for stretch in stretches])
         if len(draws) < _FEWEST_TO_REFIT or not draws.std(axis=0).all():
             return
         scale = np.sqrt(draws.std(axis=0) / np.maximum(gradients.std(axis=0), 1e-3))
@@ -170,6 +179,48 @@ def _warm_up(
     return Trajectory.within(longest_step)
 
 
+class _Draws:
+    """What the chains have drawn since their warm-up."""
+
+    def __init__(self, recorder: Recorder, settings: Settings) -> None:
+        self._recorder, self._rng = recorder, np.random.default_rng([settings.seed, 2])
+        self._batches: list[list[Values]] = [[] for _ in range(settings.chains)]
+        self._stats: list[list[dict[str, np.ndarray]]] = [[] for _ in range(settings.chains)]
+        self._monitor: Monitor | None = None
+        self.length, self.diverged = 0, False
+
+    def add(self, stretches: list[Stretch], whitening: Whitening) -> None:
+        for batches, stats, stretch in zip(self._batches, self._stats, stretches, strict=True):
+            batches.append(self._recorder.variables(whitening, stretch.draws, self._rng))
+            stats.append(stretch.stats)
+            self.diverged |= bool(stretch.stats["diverging"].any())
+        self.length += len(stretches[0].draws)
+
+    def needed(self) -> float:
+        """About how many draws a chain needs, for the proportions and any added variables."""
+        if self.length < _FEWEST_DRAWS:
+            return _USUAL_DRAWS
+
+        def of_chains(name: str) -> np.ndarray:
+            draws = np.concatenate([batch[name] for chain in self._batches for batch in chain])
+            return draws.reshape(len(self._batches), self.length, -1)
+
+        draws = np.concatenate(
+            [of_chains(n) for n in ("proportion", *self._recorder.added)], axis=2
+        )
+        self._monitor = self._monitor or Monitor(draws.shape[2])
+        return self.length * self._monitor.shortfall(draws)
+
+    def to_datatree(self) -> xr.DataTree:
+        posterior, axes = self._recorder.dataset(self._batches), ("chain", "draw")
+        columns = {
+            name: (axes, [np.concatenate([part[name] for part in chain]) for chain in self._stats])
+            for name in STATS
+        }
+        sample_stats = xr.Dataset(columns, {axis: posterior[axis] for axis in axes})
+        return xr.DataTree.from_dict({"posterior": posterior, "sample_stats": sample_stats})
+
+
 def sample(
     density: Density,
     whitening: Whitening,
@@ -177,39 +228,29 @@ def sample(
     settings: Settings,
     client: "Client | None",
     advance: Advance,
-) -> xr.DataTree:
-    """`advance` gets the iterations done in each chain, and an estimate of their total."""
-    batches: list[list[Values]] = [[] for _ in range(settings.chains)]
-    stats: list[list[dict[str, np.ndarray]]] = [[] for _ in range(settings.chains)]
-    rng, most = np.random.default_rng([settings.seed, 2]), settings.draws or _MOST_DRAWS
-    expected, done = settings.draws or _USUAL_DRAWS, 0
-    monitor = Monitor(math.prod(recorder.specification.shape_of("proportion")))
+) -> tuple[xr.DataTree, dict[str, float]]:
+    """The draws, and the tuning that was used.
+
+    Where the lengths are left to it, chains in trouble start again with steps of half the size,
+    and their draws so far count as tuning. `advance` gets each chain's iterations, and an estimate
+    of their total.
+    """
+    tune = settings.tune or (_TUNE_IF_EXTENDED if recorder.extension else _TUNE)
+    target_accept = settings.target_accept or _default_target_accept(recorder.specification.design)
+    most, needed = settings.draws or _MOST_DRAWS, float(settings.draws or _USUAL_DRAWS)
+    restarts = _MOST_RESTARTS if settings.draws is None and settings.tune is None else 0
     with _runner(client, settings) as run:
-        chains = _Chains(density, whitening, settings, run)
-        target_accept = settings.target_accept or default_target_accept(
-            recorder.specification.design
-        )
-        trajectory = _warm_up(
-            chains, settings.tune, target_accept, lambda n: advance(n, settings.tune + expected)
-        )
-        while done < expected:
-            length = min(_STRETCH, most - done)
-            for chain, stretch in enumerate(chains.advance(trajectory, length)):
-                batches[chain].append(recorder.variables(chains.whitening, stretch.draws, rng))
-                stats[chain].append(stretch.stats)
-            done += length
-            if settings.draws is None and _FEWEST_DRAWS <= done < most:
-                draws = np.array([np.concatenate([b["proportion"] for b in c]) for c in batches])
-                shortfall = monitor.shortfall(draws.reshape(settings.chains, done, -1))
-                expected = min(math.ceil(done * shortfall), most)
-            advance(settings.tune + done, settings.tune + expected)
-    posterior = recorder.dataset(batches)
-    columns = {
-        name: (
-            ("chain", "draw"),
-            [np.concatenate([part[name] for part in chain]) for chain in stats],
-        )
-        for name in STATS
-    }
-    sample_stats = xr.Dataset(columns, {axis: posterior[axis] for axis in ("chain", "draw")})
-    return xr.DataTree.from_dict({"posterior": posterior, "sample_stats": sample_stats})
+        chains, draws = _Chains(density, whitening, settings, run), _Draws(recorder, settings)
+        total = tune + round(needed)
+        trajectory = _warm_up(chains, tune, target_accept, lambda done: advance(done, total))
+        while draws.length < min(needed, most):
+            stretches = chains.advance(trajectory, min(_STRETCH, most - draws.length))
+            draws.add(stretches, chains.whitening)
+            if settings.draws is None:
+                needed = draws.needed()
+            is_hopeless = draws.length >= _JUDGED_AFTER and needed > _HOPELESS_DRAWS
+            if restarts and (draws.diverged or is_hopeless) and draws.length <= _LATEST_RESTART:
+                trajectory, restarts, tune = trajectory.halved(), restarts - 1, tune + draws.length
+                draws, needed = _Draws(recorder, settings), _USUAL_DRAWS
+            advance(tune + draws.length, tune + math.ceil(min(needed, most)))
+    return draws.to_datatree(), {"tune": tune, "target_accept": target_accept}

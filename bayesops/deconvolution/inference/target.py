@@ -1,6 +1,6 @@
 """The posterior as the methods see it: a log density over one vector of unconstrained variables."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
 from math import prod
@@ -12,6 +12,14 @@ from bayesops.deconvolution.model.specification import COUNT_VARIABLES, Specific
 
 # The log density and its gradient. Given only the counts' variables, it has only their terms.
 type Density = Callable[[Values], tuple[float, Values]]
+
+
+ADDED = "added: "  # marks the variables of `extend=`, whose names may be those of unused ones
+
+
+def key_of(specification: Specification, variable: str) -> str:
+    """What a free variable of the PyMC model is called among the values."""
+    return variable if variable in specification.variables else ADDED + variable
 
 
 class Layout:
@@ -27,6 +35,14 @@ class Layout:
     def split(self, vector: np.ndarray) -> Values:
         leading = vector.shape[:-1]
         return {n: vector[..., s].reshape(leading + self.shapes[n]) for n, s in self.slices.items()}
+
+    def positions(self, names: Iterable[str]) -> np.ndarray:
+        chosen = set(names)
+        return np.flatnonzero(self.join({name: name in chosen for name in self.shapes}))
+
+    @property
+    def added(self) -> np.ndarray:
+        return self.positions(name for name in self.shapes if name.startswith(ADDED))
 
     def join(self, values: Mapping[str, np.ndarray | float]) -> np.ndarray:
         vector = np.empty(self.size)

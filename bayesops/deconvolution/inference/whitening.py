@@ -166,7 +166,7 @@ def _shared_subspace(layout: Layout, slow: np.ndarray, slow_root: np.ndarray) ->
     """Half of the `slow` directions lie among the samples' parameters, half among the genes'."""
     of_samples = slice(layout.slices["abundance"].start, layout.slices["latents"].stop)
     of_genes = layout.slices["log_profile"]
-    of_scale = np.flatnonzero(layout.join({n: n in SCALE_VARIABLES for n in layout.shapes}))
+    of_scale = layout.positions(SCALE_VARIABLES)
     directions = (
         (of_samples, slow[: len(slow) // 2, of_samples].copy()),
         (of_genes, slow[len(slow) // 2 :, of_genes].copy()),

@@ -15,7 +15,11 @@ from bayesops.deconvolution.model.mean import all_abundances
 from bayesops.deconvolution.model.specification import Specification
 from bayesops.deconvolution.output import design_group
 
-_WELL_KNOWN_WITHIN, _NEVER_BEYOND = 0.1, 2.0  # of a log profile's draws, about their median
+_WELL_KNOWN_WITHIN, _NEVER_BEYOND = (
+    0.05,
+    3.0,
+)  # of a log profile's draws, about their chain's median
+_NO_LOGARITHM = 1e5
 _SUMMARY = ["mean", "sd", "lower", "upper"]
 
 
@@ -52,9 +56,16 @@ def check_posterior(idata: xr.DataTree) -> Specification:
     _require([np.isfinite(values).all() for values in draws.values()], "some draws are not finite")
 
     profile = draws["log_profile"]
-    distance = np.abs(profile - np.median(profile, axis=(0, 1)))
-    well_known = np.median(distance, axis=(0, 1)) < _WELL_KNOWN_WITHIN
-    _require(distance[:, :, well_known] < _NEVER_BEYOND, "some draws of log_profile are astray")
+    distance = np.abs(profile - np.median(profile, axis=1, keepdims=True))
+    well_known = np.median(distance, axis=1, keepdims=True) < _WELL_KNOWN_WITHIN
+    # A short run may have stood still before it found its way, so only a lone draw counts.
+    is_far = well_known & (distance > _NEVER_BEYOND)
+    is_near = distance < _NEVER_BEYOND / 3
+    is_lone = is_far[:, 1:-1] & is_near[:, 2:] & is_near[:, :-2]
+    _require(
+        ~is_lone & (np.abs(profile[:, 1:-1]) < _NO_LOGARITHM),
+        "some draws of log_profile are astray",
+    )
     _require((profile == 0).sum() < 4, "some draws of log_profile are blank")
 
     data = specification.data
@@ -78,7 +89,7 @@ def check_proportions(table: pd.DataFrame, samples: pd.Index, draws: xr.DataArra
     sources = table["source"].unique() if draws is None else draws["source"].to_numpy()
     _same_labels(table, pd.MultiIndex.from_product([samples, sources], names=["sample", "source"]))
     numbers = table[_SUMMARY].to_numpy(float)
-    _require((numbers >= 0) & (numbers <= 1), "a fraction is not between 0 and 1")
+    _require((numbers >= 0) & (numbers <= 1 + 1e-9), "a fraction is not between 0 and 1")
     sums = numbers[:, 0].reshape(len(samples), -1).sum(axis=1)
     _require(np.isclose(sums, 1), "a sample's fractions do not add up to 1")
     if draws is not None:

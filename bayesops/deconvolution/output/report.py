@@ -26,7 +26,9 @@ def render_report(result: Any, proportions_png: bytes) -> str:
     names += ["agreement"] * bool(plots.supplied_columns(result)) + ["diagnostics"] * has_chains
     images = {"proportions": proportions_png} | {name: plots.as_png(name, result) for name in names}
     scale = {
-        label: posterior[n].to_numpy() for n, label in _SCALE_PARAMETERS.items() if n in posterior
+        label: posterior[n].to_numpy()
+        for n, label in _SCALE_PARAMETERS.items()
+        if n in result._specification.variables
     }
     sources = [
         {
