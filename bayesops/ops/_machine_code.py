@@ -46,6 +46,8 @@ class MachineCode:
                 function.vm.jit_fn.py_func
             )
         nodes = [node for node in function.maker.fgraph.toposort() if isinstance(node.op, FusedOp)]
+        for variable in function.maker.fgraph.variables:
+            variable.tag.clear()  # PyMC's notes there would import PyMC when the nodes are loaded
         return cls(dispatcher.overloads[signature], nodes)
 
     def dumps(self) -> bytes:

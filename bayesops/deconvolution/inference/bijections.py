@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
+from scipy.special import expit, log_expit
 
 type Pullback = Callable[[np.ndarray], np.ndarray]
 type Mapped = tuple[np.ndarray, np.ndarray | float, Pullback]
@@ -243,3 +244,34 @@ class Regression:
 
         y = x + (mean + (sd - 1) * along) @ self.directions
         return y, np.log(sd).sum(axis=-1), pullback
+
+
+@dataclass(frozen=True)
+class Bend:
+    """Make the other coordinates follow a fraction itself, where they had followed its logit.
+
+    The logit is intercept + slope * x[position]. They move by `response` times what the tangent
+    at `origin` misses of the log fraction. That coordinate stays, so the Jacobian is 1.
+    """
+
+    position: int
+    intercept: float
+    slope: float
+    origin: float
+    response: np.ndarray  # per unit of the coordinate, at the origin
+
+    def __call__(self, x: np.ndarray) -> Mapped:
+        start, logit = (
+            self.intercept + self.slope * at for at in (self.origin, x[..., self.position])
+        )
+        change = (log_expit(logit) - log_expit(start)) / expit(-start)
+        missed = (change - (logit - start)) / self.slope
+
+        def pullback(gradient: np.ndarray) -> np.ndarray:
+            result = gradient.copy()
+            result[self.position] += (expit(-logit) / expit(-start) - 1) * (
+                gradient @ self.response
+            )
+            return result
+
+        return x + missed[..., None] * self.response, 0.0, pullback

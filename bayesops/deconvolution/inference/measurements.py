@@ -6,7 +6,7 @@ those few coordinates, Gauss-Newton steps find the mode, and the errors are line
 
 import numpy as np
 
-from bayesops.deconvolution.inference.bijections import Regression
+from bayesops.deconvolution.inference.bijections import Bend, Regression
 from bayesops.deconvolution.inference.whitening import Whitening
 from bayesops.deconvolution.model import priors
 from bayesops.deconvolution.model.density import measurement_errors
@@ -16,11 +16,29 @@ _LEAST_SINGULAR_VALUE = 0.01
 _STEPS, _LONGEST_STEP, _TOLERANCE, _NUDGE = 20, 1.0, 0.01, 1e-4
 
 
-def _regression(specification: Specification, whitening: Whitening, kind: str) -> Regression:
+def _coordinate_of(whitening: Whitening, variable: str) -> np.ndarray:
+    """True at its place among the shared coordinates."""
+    layout = whitening.layout
+    return whitening.shared.coordinates(layout.join({n: n == variable for n in layout.shapes})) > 0
+
+
+def _bend(
+    specification: Specification, is_purest: np.ndarray, slopes: np.ndarray, mode: np.ndarray
+) -> Bend:
+    """The purest fraction levels off towards 1, and so must the yields that make up for it."""
+    others, position = slopes * ~is_purest, int(is_purest.argmax())
+    response = -np.linalg.solve(
+        others.T @ others + np.eye(len(mode)), others.T @ slopes[:, position]
+    )
+    intercept, slope = map(float, specification.data.priors["purest"].mode_and_sd())
+    return Bend(position, intercept, slope, mode[position], response * ~is_purest)
+
+
+def _with_regression(specification: Specification, whitening: Whitening, kind: str) -> Whitening:
     layout, shared, count = whitening.layout, whitening.shared, whitening.shared_count
     measured = getattr(specification.data.scale, kind)
     # The scatter is held at its prior's mode here. `Regression` follows it from there.
-    is_scatter = shared.coordinates(layout.join({n: n == "scatter" for n in layout.shapes})) > 0
+    is_scatter = _coordinate_of(whitening, "scatter")
     nudges = np.vstack([np.zeros(count), np.diag(_NUDGE * ~is_scatter)])
     mode = np.zeros(count)
     for _ in range(_STEPS):
@@ -46,13 +64,18 @@ def _regression(specification: Specification, whitening: Whitening, kind: str) -
             float(priors.SCATTER.sigma),
         )
     typical = np.sqrt(np.mean(sigma**2))
-    return Regression(
+    regression = Regression(
         right * ~is_scatter,
         singular_values * typical,
         residuals * typical,
         measured.variance.mean(),
         scatter,
     )
+    # After another regression, that coordinate would no longer be the purest fraction's own.
+    if "purest" in layout.shapes and not any(isinstance(m, Regression) for m in shared.maps):
+        bend = _bend(specification, _coordinate_of(whitening, "purest"), slopes, mode)
+        whitening = whitening.with_shared(bend)
+    return whitening.with_shared(regression)
 
 
 def with_measurements(specification: Specification, whitening: Whitening) -> Whitening:
@@ -60,5 +83,5 @@ def with_measurements(specification: Specification, whitening: Whitening) -> Whi
     design = specification.design
     for kind, present in (("estimates", design.has_estimates), ("known", design.has_anchors)):
         if present:
-            whitening = whitening.with_shared(_regression(specification, whitening, kind))
+            whitening = _with_regression(specification, whitening, kind)
     return whitening

@@ -40,10 +40,10 @@ if TYPE_CHECKING:
 _MOST_DRAWS, _TUNE, _TUNE_IF_EXTENDED = 1000, 100, 300
 # Chains are in trouble if they diverge, or if this many draws suggest that so many are needed.
 _JUDGED_AFTER, _HOPELESS_DRAWS = 300, 3500
-_MOST_RESTARTS, _LATEST_RESTART, _MOST_STARTS = 2, 600, 100
+_MOST_RESTARTS, _MOST_TUNING, _MOST_STARTS = 2, 1400, 100
 _FEWEST_DRAWS, _USUAL_DRAWS, _STRETCH, _TUNING_STRETCH = 100, 400, 50, 10
 _FIRST_STEP, _SHORTEST_TIME, _LONGEST_TIME, _GREATEST_DEPTH = 0.4, 2.4, 3.4, 10
-_REFITS, _FEWEST_TO_REFIT, _MISFIT = (0.4, 0.7), 60, 1.4
+_REFITS, _FEWEST_TO_REFIT, _MISFIT, _THINNING = (0.4, 0.7), 60, 1.4, 5
 
 
 class Trajectory(NamedTuple):
@@ -188,11 +188,16 @@ class _Draws:
         self._stats: list[list[dict[str, np.ndarray]]] = [[] for _ in range(settings.chains)]
         self._monitor: Monitor | None = None
         self.length, self.diverged = 0, False
+        self.thinned: list[Stretch] = []  # whitened, in case the chains must start again
 
     def add(self, stretches: list[Stretch], whitening: Whitening) -> None:
         for batches, stats, stretch in zip(self._batches, self._stats, stretches, strict=True):
             batches.append(self._recorder.variables(whitening, stretch.draws, self._rng))
             stats.append(stretch.stats)
+            few = {
+                name: getattr(stretch, name)[::_THINNING].copy() for name in ("draws", "gradients")
+            }
+            self.thinned.append(stretch._replace(**few))
             self.diverged |= bool(stretch.stats["diverging"].any())
         self.length += len(stretches[0].draws)
 
@@ -231,9 +236,9 @@ def sample(
 ) -> tuple[xr.DataTree, dict[str, float]]:
     """The draws, and the tuning that was used.
 
-    Where the lengths are left to it, chains in trouble start again with steps of half the size,
-    and their draws so far count as tuning. `advance` gets each chain's iterations, and an estimate
-    of their total.
+    Where the lengths are left to it, chains in trouble are rescaled and start again with steps of
+    half the size. Their draws so far count as tuning. `advance` gets each chain's iterations, and
+    an estimate of their total.
     """
     tune = settings.tune or (_TUNE_IF_EXTENDED if recorder.extension else _TUNE)
     target_accept = settings.target_accept or _default_target_accept(recorder.specification.design)
@@ -249,7 +254,8 @@ def sample(
             if settings.draws is None:
                 needed = draws.needed()
             is_hopeless = draws.length >= _JUDGED_AFTER and needed > _HOPELESS_DRAWS
-            if restarts and (draws.diverged or is_hopeless) and draws.length <= _LATEST_RESTART:
+            if restarts and (draws.diverged or is_hopeless) and tune + draws.length <= _MOST_TUNING:
+                chains.refit(draws.thinned)
                 trajectory, restarts, tune = trajectory.halved(), restarts - 1, tune + draws.length
                 draws, needed = _Draws(recorder, settings), _USUAL_DRAWS
             advance(tune + draws.length, tune + math.ceil(min(needed, most)))
