@@ -222,7 +222,7 @@ def _allocate_block(problem: Problem, samples: int) -> Block:
         _aligned((1, 1, padded))[0, 0],
         _aligned((1, 1, noise.TILE_SCRATCH))[0, 0],
         np.empty((sources + 1, genes)),
-        np.empty(len(problem.basis), np.int64),
+        np.zeros(max(len(problem.basis), 1), np.int64),  # an absent basis has rank 0
     )
 
 
