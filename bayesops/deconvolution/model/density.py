@@ -65,7 +65,8 @@ def _measurements_term(specification: Specification, values: Values) -> tuple[fl
         for name, (error, sigma) in errors.items():
             measured = getattr(data.scale, name)
             density = priors.MEASUREMENT_ERROR.log_density(error / sigma) - np.log(sigma)
-            np.add.at(terms, (slice(None), measured.rows), measured.weights * density)
+            weighted = np.broadcast_to(measured.weights * density, (len(terms), len(measured.rows)))
+            np.add.at(terms.T, measured.rows, weighted.T)
         return terms
 
     def slopes(name: str) -> np.ndarray:
