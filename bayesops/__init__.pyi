@@ -8,6 +8,9 @@ from .deconvolution.apply import apply as apply
 from .deconvolution.compare import compare as compare
 from .deconvolution.fit import deconvolution_model as deconvolution_model
 from .deconvolution.fit import deconvolve as deconvolve
+from .deconvolution.io import Reference as Reference
+from .deconvolution.io import read_counts as read_counts
+from .deconvolution.io import read_reference as read_reference
 from .deconvolution.output.comparison import Comparison as Comparison
 from .deconvolution.output.loading import load as load
 from .deconvolution.output.result import Deconvolution as Deconvolution
@@ -19,10 +22,7 @@ from .distributions.count_mixture import MixtureNegativeBinomial as MixtureNegat
 from .distributions.count_mixture import MixturePoisson as MixturePoisson
 from .distributions.gaussian_mixture import GaussianMixture as GaussianMixture
 from .distributions.grid_gp.gp import GridGP as GridGP
-from .io import Reference as Reference
-from .io import read_counts as read_counts
-from .io import read_reference as read_reference
-from .ops._device import use_device as use_device
+from .ops.framework.device import use_device as use_device
 from .sgmcmc import SGHMC as SGHMC
 from .sgmcmc import SGLD as SGLD
 from .sgmcmc import compute_log_likelihood as compute_log_likelihood

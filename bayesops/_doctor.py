@@ -17,8 +17,8 @@ from bayesops._caches import cache_folder
 from bayesops._gpu.device import DeviceError
 from bayesops._gpu.registry import BACK_ENDS, get_runtime, list_devices
 from bayesops._version import __version__
-from bayesops.ops._base import FusedOp
-from bayesops.ops._device import resolve_device
+from bayesops.ops.framework.base import FusedOp
+from bayesops.ops.framework.device import resolve_device
 
 _PACKAGES = ("pymc", "pytensor", "nutpie", "numba", "numpy", "scipy", "jax", "pyopencl", "pycuda")
 _CUDA_PACKAGES = ("cuda-bindings", "nvidia-cuda-nvrtc", "nvmath-python")

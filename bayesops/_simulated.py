@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pandas as pd
 
-from bayesops import io
-from bayesops.deconvolution import simulate
+from bayesops.deconvolution import io, simulate
 from bayesops.deconvolution.inputs.markers import MARKER_SETS
 from bayesops.deconvolution.inputs.signature import Signature
 

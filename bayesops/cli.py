@@ -129,7 +129,8 @@ def _fit(
     function: str = "deconvolve",
     **options: Any,
 ) -> None:
-    from bayesops import _terminal, io
+    from bayesops import _terminal
+    from bayesops.deconvolution import io
     from bayesops.deconvolution.output.folders import check_destination
 
     check_destination(output, force)

@@ -10,7 +10,7 @@ import pooch
 from bayesops._caches import cache_folder
 from bayesops._errors import InputError
 from bayesops._simulated import simulate_blood, simulate_tumours
-from bayesops.io import read_counts
+from bayesops.deconvolution.io import read_counts
 
 if TYPE_CHECKING:
     from anndata import AnnData

@@ -19,10 +19,10 @@ import pymc as pm
 import pytensor.tensor as pt
 
 import bayesops as bo
-from bayesops.deconvolution.inference import calibration, graphs
-from bayesops.deconvolution.inference.compiled import CompiledDensity
-from bayesops.deconvolution.inference.pilot import fit_pilot
-from bayesops.deconvolution.inference.target import numpy_target
+from bayesops.deconvolution.inference.pilot.with_samples import fit_pilot
+from bayesops.deconvolution.inference.posterior import calibration, graphs
+from bayesops.deconvolution.inference.posterior.compiled import CompiledDensity
+from bayesops.deconvolution.inference.posterior.target import numpy_target
 from bayesops.deconvolution.inputs.cohort import assemble
 from bayesops.deconvolution.inputs.design import make_design
 from bayesops.deconvolution.model.pymc_model import build_model

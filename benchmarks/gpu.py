@@ -28,7 +28,7 @@ from bayesops._gpu import linalg
 from bayesops._gpu.device import Array, DeviceError, Matrices, Product
 from bayesops._gpu.registry import get_runtime
 from bayesops._gpu.runtime import Runtime
-from bayesops.ops._device import resolve_device
+from bayesops.ops.framework.device import resolve_device
 from benchmarks import mixture_peers, ops
 
 if HAS_TORCH:

@@ -16,7 +16,7 @@ import numpy as np
 import pandas as pd
 
 import bayesops as bo
-from bayesops import io
+from bayesops.deconvolution import io
 from bayesops.deconvolution.inputs.markers import MARKER_SETS
 from benchmarks.cohorts import data_folder, real_cohort
 from benchmarks.deconvolution_accuracy import convergence, fit, rmse

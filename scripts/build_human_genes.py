@@ -1,4 +1,4 @@
-"""Build bayesops/io/human_genes.tsv.xz, the table that links the ids of human genes.
+"""Build bayesops/deconvolution/io/human_genes.tsv.xz, the table that links the ids of human genes.
 
     python scripts/build_human_genes.py org.Hs.eg.sqlite human_genes.csv.gz
 
@@ -15,7 +15,7 @@ from pathlib import Path
 
 import pandas as pd
 
-TABLE = Path(__file__).parents[1] / "bayesops/io/human_genes.tsv.xz"
+TABLE = Path(__file__).parents[1] / "bayesops/deconvolution/io/human_genes.tsv.xz"
 COLUMNS = ["ensembl", "entrez", "symbol", "former_symbol", "chromosome", "length"]
 # NCBI's type "other" holds the segments of antibodies and T cell receptors.
 QUERY = """

@@ -22,7 +22,7 @@ import numpy as np
 import pandas as pd
 
 import bayesops as bo
-from bayesops import io
+from bayesops.deconvolution import io
 from bayesops.deconvolution.inputs.signature import (
     BUILT_IN,
     TRAITS,

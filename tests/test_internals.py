@@ -208,7 +208,7 @@ def test_a_chain_finds_its_initial_point_on_its_own_thread(compiled):
 
 
 def test_nutpie_samples_a_python_density_through_its_hook_for_flows():
-    from bayesops.deconvolution.inference.nutpie_chain import run_segment
+    from bayesops.deconvolution.inference.posterior.nutpie_chain import run_segment
 
     segment = run_segment(lambda x: (-x @ x / 2, -x), np.ones(50), 1, 200, 0.5, 5)
     assert segment.draws.std() == pytest.approx(1, abs=0.1)

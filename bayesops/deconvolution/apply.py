@@ -8,8 +8,8 @@ from typing import Unpack
 import numpy as np
 import pandas as pd
 
-from bayesops import io
 from bayesops._errors import InputError
+from bayesops.deconvolution import io
 from bayesops.deconvolution.analysis import advice, checks
 from bayesops.deconvolution.analysis.cautions import Caution
 from bayesops.deconvolution.analysis.new_samples import EarlierFit, earlier_fit, score_samples

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from anndata import AnnData
     from distributed import Client
 
-    from bayesops.io import Reference
+    from bayesops.deconvolution.io import Reference
 
 type FilePath = str | os.PathLike[str]
 type Counts = pd.DataFrame | AnnData | FilePath | Iterable[FilePath]

@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from bayesops import io
 from bayesops._errors import InputError
+from bayesops.deconvolution import io
 from bayesops.deconvolution.analysis.cautions import Caution
 from bayesops.deconvolution.analysis.composition_changes import compare_composition
 from bayesops.deconvolution.analysis.expression_changes import compare_expression, samples_needed

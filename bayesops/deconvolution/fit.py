@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Unpack
 import xarray as xr
 from threadpoolctl import threadpool_limits
 
-from bayesops import io
 from bayesops._errors import InputError
+from bayesops.deconvolution import io
 from bayesops.deconvolution.analysis import advice, similar, summary
 from bayesops.deconvolution.analysis.cautions import Caution
 from bayesops.deconvolution.analysis.checks import check_fit
@@ -23,8 +23,9 @@ from bayesops.deconvolution.arguments import (
     Seed,
     Sheet,
 )
-from bayesops.deconvolution.inference import cluster, methods
-from bayesops.deconvolution.inference.preparation import DEFAULT_GENES, prepare
+from bayesops.deconvolution.inference import cluster
+from bayesops.deconvolution.inference.pilot.preparation import DEFAULT_GENES, prepare
+from bayesops.deconvolution.inference.posterior import methods
 from bayesops.deconvolution.inputs.atlas import UNITS
 from bayesops.deconvolution.inputs.cohort import Cohort, assemble
 from bayesops.deconvolution.inputs.reference_cohort import assemble_with_reference
@@ -33,7 +34,7 @@ from bayesops.deconvolution.options import Settings, check_settings, whole_numbe
 from bayesops.deconvolution.output import design_group, record
 from bayesops.deconvolution.output.result import Deconvolution
 from bayesops.deconvolution.progress import Reporter
-from bayesops.ops._device import devices_elsewhere, resolve_device
+from bayesops.ops.framework.device import devices_elsewhere, resolve_device
 
 if TYPE_CHECKING:
     import pymc as pm

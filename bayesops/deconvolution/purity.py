@@ -9,9 +9,8 @@ import pandas as pd
 import xarray as xr
 from threadpoolctl import threadpool_limits
 
-from bayesops import io
 from bayesops._errors import InputError
-from bayesops.deconvolution import fit
+from bayesops.deconvolution import fit, io
 from bayesops.deconvolution.analysis.cautions import Caution
 from bayesops.deconvolution.analysis.estimates import warn_of_estimates
 from bayesops.deconvolution.analysis.signature_checks import check_signature
@@ -21,11 +20,11 @@ from bayesops.deconvolution.arguments import (
     Seed,
     Sheet,
 )
-from bayesops.deconvolution.inference import methods
-from bayesops.deconvolution.inference.convergence import ESS_AT_LEAST
-from bayesops.deconvolution.inference.pilot import fit_pilot
-from bayesops.deconvolution.inference.preparation import DEFAULT_GENES
-from bayesops.deconvolution.inference.purity import draw_purities
+from bayesops.deconvolution.inference.pilot.preparation import DEFAULT_GENES
+from bayesops.deconvolution.inference.pilot.with_samples import fit_pilot
+from bayesops.deconvolution.inference.posterior import methods
+from bayesops.deconvolution.inference.posterior.convergence import ESS_AT_LEAST
+from bayesops.deconvolution.inference.posterior.purity import draw_purities
 from bayesops.deconvolution.inputs.cohort import Cohort, Evidence, cohort_from, read_cohort
 from bayesops.deconvolution.inputs.design import make_design
 from bayesops.deconvolution.inputs.markers import MARKER_SETS

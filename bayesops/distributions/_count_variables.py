@@ -17,8 +17,8 @@ from pytensor.tensor.random.basic import gamma, multinomial, poisson
 from pytensor.tensor.random.utils import normalize_size_param
 
 from bayesops.distributions._draws import Parameters, batch_size, checked_parameters
-from bayesops.ops._data import current_value
-from bayesops.ops._shapes import Axes
+from bayesops.ops.framework.data import current_value
+from bayesops.ops.framework.shapes import Axes
 from bayesops.ops.mixture.arguments import FACTORS, FEATURES, SOURCES
 from bayesops.ops.mixture.layout import KEPT, POSITIVE, READS
 from bayesops.ops.mixture.op import build_likelihood

@@ -9,8 +9,8 @@ from pytensor.graph import Variable
 from pytensor.raise_op import CheckAndRaise
 from pytensor.tensor import TensorVariable
 
-from bayesops.ops._checks import checked
-from bayesops.ops._shapes import Axes
+from bayesops.ops.framework.checks import checked
+from bayesops.ops.framework.shapes import Axes
 
 type Parameters = Mapping[str, TensorVariable]
 # What each condition demands, in words, and where it holds.

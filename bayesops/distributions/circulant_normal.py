@@ -17,12 +17,12 @@ from pytensor.tensor import TensorLike, TensorVariable
 from pytensor.tensor.random.basic import normal
 from pytensor.tensor.random.utils import normalize_size_param
 
-from bayesops.ops._base import as_floats
-from bayesops.ops._checks import checked, numbered_axes, positive_integer
-from bayesops.ops._device import resolve_device
-from bayesops.ops._layout import lengths, ramp
 from bayesops.ops.fourier.filter_op import apply_gain
 from bayesops.ops.fourier.transforms import rfft
+from bayesops.ops.framework.base import as_floats
+from bayesops.ops.framework.checks import checked, numbered_axes, positive_integer
+from bayesops.ops.framework.device import resolve_device
+from bayesops.ops.framework.layout import lengths, ramp
 
 _SYMMETRIC = "covariance is the same at opposite lags: covariance[j] = covariance[-j]"
 

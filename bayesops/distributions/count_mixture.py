@@ -14,10 +14,9 @@ from bayesops.distributions._count_variables import (
     MixtureNegativeBinomialRV,
     MixturePoissonRV,
 )
-from bayesops.ops._base import as_floats
-from bayesops.ops._data import watch_data
-from bayesops.ops._device import resolve_device
-from bayesops.ops._shapes import layout_text
+from bayesops.ops.framework.base import as_floats
+from bayesops.ops.framework.device import resolve_device
+from bayesops.ops.framework.shapes import layout_text
 from bayesops.ops.mixture import arguments
 from bayesops.ops.mixture.arguments import FACTORS, FEATURES, SOURCES, CountsLike
 
@@ -42,7 +41,6 @@ def _as_observations(observed: CountsLike) -> tuple[np.ndarray | Variable, str]:
     """
     observed = arguments.as_dense(observed)
     if isinstance(observed, Variable):
-        watch_data(observed)
         return observed, observed.dtype
     if hasattr(observed, "isna"):  # pandas has its own missing value
         observed = observed.to_numpy("float64", na_value=np.nan)
@@ -79,7 +77,6 @@ class _CountMixture(Discrete):
         options: Mapping[str, object],
     ) -> TensorVariable:
         """`given` starts with the depth, which is n or the exposure."""
-        watch_data(*given.values(), mask)
         if "offset" in given:
             arguments.warn_of_probabilities(given["offset"], pm)
         depth, *floats = given

@@ -14,10 +14,10 @@ from pytensor.tensor.random.basic import categorical, normal
 from pytensor.tensor.random.utils import normalize_size_param
 
 from bayesops.distributions._draws import Conditions, Parameters, batch_size, checked_parameters
-from bayesops.ops._base import as_floats
-from bayesops.ops._device import resolve_device
-from bayesops.ops._layout import fold, ramp, unfold
-from bayesops.ops._shapes import check_shapes
+from bayesops.ops.framework.base import as_floats
+from bayesops.ops.framework.device import resolve_device
+from bayesops.ops.framework.layout import fold, ramp, unfold
+from bayesops.ops.framework.shapes import check_shapes
 from bayesops.ops.gmm.op import PARAMETER_AXES, gaussian_mixture_logp
 
 

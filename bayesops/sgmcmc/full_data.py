@@ -12,10 +12,10 @@ from pytensor.graph import Variable
 from xarray import DataTree
 
 from bayesops._errors import InputError
-from bayesops.sgmcmc import graphs, likelihood
+from bayesops.rows import NotRowwiseError, RowSelector, graphs
+from bayesops.sgmcmc import likelihood
 from bayesops.sgmcmc.datasets import DatasetMaker, free_variable_draws
 from bayesops.sgmcmc.inline_maths import compile_for_any_data
-from bayesops.sgmcmc.rows import NotRowwiseError, RowSelector
 
 _VALUES_PER_CHUNK = 2**15
 

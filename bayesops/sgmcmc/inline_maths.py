@@ -22,7 +22,7 @@ from pytensor.tensor.subtensor import AdvancedSubtensor
 
 from bayesops._cpu.jit import source_digest
 from bayesops._internals.of_pytensor import lower_inline, register_lowering
-from bayesops.sgmcmc import graphs
+from bayesops.rows import graphs
 from bayesops.sgmcmc.kernels import elementary
 
 _BEFORE_FUSION = 48.9  # after the rewrites that look for the usual ops

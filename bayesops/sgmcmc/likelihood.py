@@ -16,8 +16,8 @@ from pytensor.link.basic import Container
 from pytensor.xtensor.type import XTensorType, as_xtensor
 
 from bayesops._errors import InputError
-from bayesops.sgmcmc.graphs import Values, evaluate, freeze, shape_of, stand_in
-from bayesops.sgmcmc.rows import Column, NotRowwiseError, RowSelector
+from bayesops.rows import Column, NotRowwiseError, RowSelector
+from bayesops.rows.graphs import Values, evaluate, freeze, shape_of, stand_in
 
 DEFAULT_BATCH_SIZE = 512
 _NO_BATCHES = "Sample it without batches, or with pm.sample."

@@ -21,11 +21,11 @@ from bayesops._errors import InputError
 from bayesops._internals.of_numba import address_of
 from bayesops._internals.of_pytensor import dispatcher_of
 from bayesops._seals import seal
-from bayesops.ops._data import DataInput
-from bayesops.sgmcmc import graphs, likelihood, resident, work
+from bayesops.ops.framework.data import DataInput
+from bayesops.rows import Column, graphs
+from bayesops.sgmcmc import likelihood, resident, work
 from bayesops.sgmcmc.inline_maths import numba_mode
 from bayesops.sgmcmc.kernels import centring, gradients
-from bayesops.sgmcmc.rows import Column
 
 Point = Mapping[str, np.ndarray]
 

@@ -16,8 +16,8 @@ from pytensor.tensor.math import Dot
 from pytensor.tensor.subtensor import AdvancedSubtensor
 from pytensor.tensor.type import DenseTensorType
 
-from bayesops.ops._base import FusedOp
-from bayesops.sgmcmc import graphs
+from bayesops.ops.framework.base import FusedOp
+from bayesops.rows import graphs
 from bayesops.sgmcmc.likelihood import Split
 
 _WORK_PER_CALL = 1000

@@ -18,7 +18,7 @@ import pytensor.tensor as pt
 import bayesops as bo
 from bayesops._gpu.device import Array
 from bayesops._gpu.source import Source
-from bayesops.ops._pullback import GradientOp
+from bayesops.ops.framework.pullback import GradientOp
 
 _COUNTS = {"counts", "dispersion"}
 # What `likelihood` is given but leaves alone, by its phases.

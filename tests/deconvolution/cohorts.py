@@ -5,8 +5,8 @@ from functools import cache
 import numpy as np
 
 from bayesops import read_reference
-from bayesops.deconvolution.inference.pilot import fit_pilot
-from bayesops.deconvolution.inference.preparation import prepare
+from bayesops.deconvolution.inference.pilot.preparation import prepare
+from bayesops.deconvolution.inference.pilot.with_samples import fit_pilot
 from bayesops.deconvolution.inputs.cohort import assemble
 from bayesops.deconvolution.inputs.design import make_design
 from bayesops.deconvolution.inputs.reference_cohort import assemble_with_reference

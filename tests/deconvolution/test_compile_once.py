@@ -12,8 +12,8 @@ import pytest
 
 import bayesops as bo
 from bayesops._caches import cache_folder
-from bayesops.deconvolution.inference import compiled
-from bayesops.deconvolution.inference.target import numpy_target
+from bayesops.deconvolution.inference.posterior import compiled
+from bayesops.deconvolution.inference.posterior.target import numpy_target
 from bayesops.deconvolution.model import priors
 from bayesops.deconvolution.model.families import Normal
 from bayesops.deconvolution.model.specification import Specification
@@ -56,7 +56,7 @@ def watch():
     event.register("numba:compile", sys.compiled)
 
 def check():
-    assert "bayesops.deconvolution.inference.compiled" in sys.modules
+    assert "bayesops.deconvolution.inference.posterior.compiled" in sys.modules
     assert not sys.compiled.buffer
     assert "pymc" not in sys.modules
 
@@ -87,8 +87,8 @@ def test_an_edited_model_is_compiled_again(tmp_path):
     (tmp_path / "cohort").write_bytes(pickle.dumps(specification))
     script = """
 import pickle
-from bayesops.deconvolution.inference.compiled import CompiledDensity
-from bayesops.deconvolution.inference.target import numpy_target
+from bayesops.deconvolution.inference.posterior.compiled import CompiledDensity
+from bayesops.deconvolution.inference.posterior.target import numpy_target
 specification = pickle.load(open("cohort", "rb"))
 density = CompiledDensity(specification, "cpu")
 print(density.needs_compiling, density(numpy_target(specification).centre)[0])

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 from matplotlib.figure import Figure
 
-from bayesops import io
+from bayesops.deconvolution import io
 from bayesops.deconvolution.output import figures, fraction_plots
 
 

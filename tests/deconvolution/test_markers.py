@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 import bayesops as bo
-from bayesops import io
+from bayesops.deconvolution import io
 from bayesops.deconvolution.inputs.cohort import assemble
 from bayesops.deconvolution.inputs.markers import MARKER_SETS, built_in_markers
 

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from bayesops.deconvolution.inference.mismatch import measure_mismatch
+from bayesops.deconvolution.inference.pilot.mismatch import measure_mismatch
 from bayesops.deconvolution.inputs.cohort import assemble
 from bayesops.deconvolution.inputs.reference_cohort import atlas_of_pure_samples
 from bayesops.deconvolution.inputs.type_markers import alike_types

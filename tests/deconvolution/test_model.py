@@ -12,9 +12,9 @@ from scipy import stats
 from scipy.special import logsumexp, softmax
 
 from bayesops.deconvolution.analysis.new_samples import SampleDensity
-from bayesops.deconvolution.inference.compiled import CompiledDensity
-from bayesops.deconvolution.inference.scoring import update_genes, update_samples
-from bayesops.deconvolution.inference.target import numpy_target
+from bayesops.deconvolution.inference.pilot.scoring import update_genes, update_samples
+from bayesops.deconvolution.inference.posterior.compiled import CompiledDensity
+from bayesops.deconvolution.inference.posterior.target import numpy_target
 from bayesops.deconvolution.model import families, mean, scale
 from bayesops.deconvolution.model.density import log_density
 from bayesops.deconvolution.model.expected import Expected, ExpectedWithoutFactors

@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import bayesops as bo
-from bayesops.deconvolution.inference import nuts
-from bayesops.deconvolution.inference.convergence import Monitor
-from bayesops.deconvolution.inference.nutpie_chain import run_segment
-from bayesops.deconvolution.inference.nuts import Trajectory
+from bayesops.deconvolution.inference.posterior import nuts
+from bayesops.deconvolution.inference.posterior.convergence import Monitor
+from bayesops.deconvolution.inference.posterior.nutpie_chain import run_segment
+from bayesops.deconvolution.inference.posterior.nuts import Trajectory
 from bayesops.deconvolution.simulate import simulate_cohort
 
 

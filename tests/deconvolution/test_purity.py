@@ -11,9 +11,10 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import bayesops as bo
-from bayesops import cli, io
+from bayesops import cli
+from bayesops.deconvolution import io
 from bayesops.deconvolution.analysis.signature_checks import check_signature
-from bayesops.deconvolution.inference.purity import draw_purities
+from bayesops.deconvolution.inference.posterior.purity import draw_purities
 from bayesops.deconvolution.inputs.markers import MARKER_SETS
 from bayesops.deconvolution.inputs.signature import BUILT_IN, Signature, to_angle, to_fraction
 from bayesops.deconvolution.model.purity import KNOWN_ERROR, PurityModel

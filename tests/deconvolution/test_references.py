@@ -10,7 +10,7 @@ import xarray as xr
 from distributed import Client
 
 import bayesops as bo
-from bayesops import io
+from bayesops.deconvolution import io
 from bayesops.deconvolution.simulate import simulate_tissue
 from tests.deconvolution.test_known_sources import command, means
 from tests.io.checks import assert_refused

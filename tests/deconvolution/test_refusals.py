@@ -9,10 +9,10 @@ import pytest
 import bayesops as bo
 from bayesops import cli
 from bayesops.deconvolution.analysis import advice
-from bayesops.deconvolution.inference import methods
+from bayesops.deconvolution.inference.posterior import methods
 from bayesops.deconvolution.inputs.cohort import assemble
+from bayesops.deconvolution.io import _columns
 from bayesops.deconvolution.simulate import simulate_cohort
-from bayesops.io import _columns
 
 COHORT = simulate_cohort(sources=("a", "b"), mixtures=4, references=2, genes=300)
 

@@ -212,7 +212,7 @@ def test_a_failure_while_saving_leaves_the_earlier_result_whole(earlier, failure
     script = f"""
 import os, resource, signal, sys
 import bayesops as bo
-from bayesops import io
+from bayesops.deconvolution import io
 
 signal.signal(signal.SIGINT, signal.default_int_handler)
 write = io.write_csv

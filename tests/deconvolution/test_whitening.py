@@ -8,11 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.special import softmax
 
-from bayesops.deconvolution.inference import calibration, laplace
-from bayesops.deconvolution.inference.added import fit_gaussian
-from bayesops.deconvolution.inference.bijections import Conditionals, Regression
-from bayesops.deconvolution.inference.nutpie_chain import run_segment
-from bayesops.deconvolution.inference.target import numpy_target
+from bayesops.deconvolution.inference.posterior import calibration, laplace
+from bayesops.deconvolution.inference.posterior.added import fit_gaussian
+from bayesops.deconvolution.inference.posterior.bijections import Conditionals, Regression
+from bayesops.deconvolution.inference.posterior.nutpie_chain import run_segment
+from bayesops.deconvolution.inference.posterior.target import numpy_target
 from tests.deconvolution.cohorts import specification_of
 
 

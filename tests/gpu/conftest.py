@@ -5,7 +5,7 @@ import os
 import pytest
 
 from bayesops._gpu.registry import get_runtime, list_devices
-from bayesops.ops._device import resolve_device
+from bayesops.ops.framework.device import resolve_device
 from tests.gpu.tools import POCL, TOOLS, need
 
 CHOSEN = os.environ.get("BAYESOPS_TEST_DEVICE")

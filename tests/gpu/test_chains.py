@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import bayesops as bo
-from bayesops.ops._base import FusedOp
+from bayesops.ops.framework.base import FusedOp
 from tests.gpu.test_linkers import MODES
 from tests.gpu.tools import cost_of
 from tests.ops.driver import assert_close

@@ -6,8 +6,8 @@ import pytest
 from bayesops import _doctor
 from bayesops._gpu import registry
 from bayesops._gpu.device import DeviceError
-from bayesops.ops import _on_device
-from bayesops.ops._device import resolve_device
+from bayesops.ops.framework import on_device
+from bayesops.ops.framework.device import resolve_device
 from bayesops.ops.rbf.op import Rbf
 from tests.gpu.tools import run_python, succeeded
 
@@ -44,9 +44,9 @@ def test_every_op_is_compared_and_a_mismatch_fails(device, monkeypatch, capsys):
     assert f"\n{device}: " in report
     assert all(op in report for op in _doctor.ops.__all__)
 
-    wrong = _on_device.Launches(lambda op, gpu, x, *others: [x])
+    wrong = on_device.Launches(lambda op, gpu, x, *others: [x])
     monkeypatch.setattr(Rbf, "gpu_launches", lambda op: wrong)
-    _on_device.compare_with_cpu.cache_clear()
+    on_device.compare_with_cpu.cache_clear()
     assert _doctor.run_doctor() == 1
     assert re.search("gaussian_rbf +FAILED: .* gives wrong results", capsys.readouterr().out)
 

@@ -12,8 +12,8 @@ from pytensor.graph import vectorize_graph
 
 import bayesops as bo
 from bayesops._gpu.device import DeviceError
-from bayesops.ops import _on_device
-from bayesops.ops._on_device import Launches
+from bayesops.ops.framework import on_device
+from bayesops.ops.framework.on_device import Launches
 from bayesops.ops.lrn.op import Lrn
 from tests.gpu.tools import cost_of
 from tests.mixture import reference
@@ -161,7 +161,7 @@ def test_wrong_shapes_never_reach_a_kernel(device, mode):
 
 def test_a_kernel_that_disagrees_with_the_cpu_is_refused(device, monkeypatch):
     monkeypatch.setattr(Lrn, "gpu_launches", lambda op: Launches(lambda op, gpu, x, *others: [x]))
-    _on_device.compare_with_cpu.cache_clear()
+    on_device.compare_with_cpu.cache_clear()
     x = pt.matrix()
     out = bo.ops.local_response_norm(x, 3, device=device)
     for mode in MODES.values():

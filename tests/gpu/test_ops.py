@@ -9,9 +9,9 @@ import pytensor.tensor as pt
 import pytest
 
 import bayesops as bo
-from bayesops.ops._base import FusedOp
 from bayesops.ops.field.op import Eigenvalues, Synthesis
 from bayesops.ops.fourier.op import Resize
+from bayesops.ops.framework.base import FusedOp
 from tests.ops.cases import CASES, TYPICAL
 from tests.ops.driver import PYTHON, assert_close, check_case, compile_case, graph, variable
 

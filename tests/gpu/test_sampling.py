@@ -15,7 +15,7 @@ from scipy import special
 import bayesops as bo
 from bayesops._gpu import cuda_graphs
 from bayesops._gpu.device import DeviceError
-from bayesops.ops._node_call import NodeCall
+from bayesops.ops.framework.node_call import NodeCall
 from models import tumour_deconvolution
 from tests.gpu.tools import cost_of, forget_steps
 

@@ -11,7 +11,7 @@ import pandas as pd
 import pytest
 
 from bayesops import datasets
-from bayesops.io import align_samples, read_samples
+from bayesops.deconvolution.io import align_samples, read_samples
 from tests.io.checks import assert_refused, assert_same
 
 COUNTS = "RNAmix_celseq2.count.csv.gz"

@@ -15,7 +15,7 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from bayesops.io import read_counts, read_markers, read_samples
+from bayesops.deconvolution.io import read_counts, read_markers, read_samples
 from tests.io.checks import assert_refused, assert_same, notes
 
 TABLES = {
@@ -166,7 +166,7 @@ def test_an_ambiguous_number_is_not_guessed(put):
 
 
 def test_a_late_fraction_widens_the_whole_table(put, cohort, monkeypatch):
-    monkeypatch.setattr("bayesops.io._limits.BLOCK_CELLS", 500)
+    monkeypatch.setattr("bayesops.deconvolution.io._limits.BLOCK_CELLS", 500)
     cohort = cohort.astype(float)
     cohort.iloc[-1, 2] = 0.5
     assert_same(read_counts(put(cohort.to_csv(float_format="%g"))), cohort)

@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bayesops.io import align_samples, iter_counts, read_counts, read_samples
+from bayesops.deconvolution.io import align_samples, iter_counts, read_counts, read_samples
 from tests.io.checks import assert_refused, assert_same, notes
 
 SMALL = pd.DataFrame({"A": [700, 100], "B": [300, 900]}, ["TP53", "ACTB"])
@@ -36,7 +36,7 @@ def test_totals_go_wherever_they_stand(word, row, column, seed):
 
 @pytest.mark.parametrize("chunk", [1, 2, 3, 7])
 def test_a_total_column_is_left_out_of_chunks(put, cohort, chunk, monkeypatch):
-    monkeypatch.setattr("bayesops.io._limits.BLOCK_CELLS", 700)
+    monkeypatch.setattr("bayesops.deconvolution.io._limits.BLOCK_CELLS", 700)
     table = cohort.copy()
     table.insert(3, "Summe", cohort.sum(axis=1))
     assert_same(pd.concat(iter_counts(put(table.to_csv()), chunk), axis=1), cohort)

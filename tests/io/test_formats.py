@@ -13,7 +13,7 @@ from scipy import sparse
 from scipy.io import mmwrite
 from xopen import xopen
 
-from bayesops.io import iter_counts, read_counts
+from bayesops.deconvolution.io import iter_counts, read_counts
 from tests.io.checks import assert_refused, assert_same, notes
 
 STAR = (
@@ -141,7 +141,7 @@ def test_a_table_with_genes_across_is_transposed(put, cohort):
 def test_anndata_in_memory_and_on_disk(tmp_path, cohort, storage, monkeypatch):
     import anndata
 
-    monkeypatch.setattr("bayesops.io._limits.BLOCK_CELLS", 700)
+    monkeypatch.setattr("bayesops.deconvolution.io._limits.BLOCK_CELLS", 700)
     data = anndata.AnnData(np.log1p(cohort.T))
     data.layers["umis"] = storage(cohort.T.to_numpy(np.float32))
     data.write_h5ad(tmp_path / "a.h5ad")
@@ -197,7 +197,7 @@ def test_reading_a_result_again_repeats_nothing_and_still_checks(put, cohort, ca
 
 @pytest.mark.parametrize("chunk", [1, 3, 7, 50])
 def test_chunks_add_up_to_the_table(put, cohort, chunk, monkeypatch):
-    monkeypatch.setattr("bayesops.io._limits.BLOCK_CELLS", 700)
+    monkeypatch.setattr("bayesops.deconvolution.io._limits.BLOCK_CELLS", 700)
     files = [put(cohort[name].to_csv(sep="\t", header=False), f"{name}.txt") for name in cohort]
     for source in (put(cohort.to_csv()), files, cohort):
         chunks = list(iter_counts(source, chunk))
@@ -212,8 +212,8 @@ def test_expected_genes_reveal_a_transposed_table(put, cohort):
 
 
 def test_streaming_memory_does_not_follow_the_table(put, monkeypatch):
-    monkeypatch.setattr("bayesops.io._limits.BLOCK_CELLS", 20_000)
-    monkeypatch.setattr("bayesops.io._matrix._SPOOL_BYTES", 1 << 16)
+    monkeypatch.setattr("bayesops.deconvolution.io._limits.BLOCK_CELLS", 20_000)
+    monkeypatch.setattr("bayesops.deconvolution.io._matrix._SPOOL_BYTES", 1 << 16)
     genes, samples = 3000, 800
     header = "gene" + "".join(f",s{at}" for at in range(samples))
     path = put("\n".join([header, *(f"g{at}" + ",3" * samples for at in range(genes))]))
@@ -228,7 +228,7 @@ def test_streaming_memory_does_not_follow_the_table(put, monkeypatch):
 def test_importing_the_readers_loads_no_sampler_and_no_format_library():
     heavy = {"pymc", "pytensor", "numba", "scipy"}
     heavy |= {"anndata", "h5py", "openpyxl", "xopen", "charset_normalizer"}
-    code = f"import sys, bayesops.io; print({heavy} & set(sys.modules))"
+    code = f"import sys, bayesops.deconvolution.io; print({heavy} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
 
 

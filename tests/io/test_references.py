@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from scipy import sparse
 
 import bayesops as bo
-from bayesops.io import _cells
+from bayesops.deconvolution.io import _cells
 from tests.io.checks import assert_refused, assert_same
 
 SIGNATURE = pd.DataFrame(
@@ -94,7 +94,7 @@ def test_counts_are_found_behind_logs(cells, place):
 
 
 def test_counts_are_found_although_the_first_genes_have_none(cells, monkeypatch):
-    monkeypatch.setattr("bayesops.io._limits.BLOCK_CELLS", 120)
+    monkeypatch.setattr("bayesops.deconvolution.io._limits.BLOCK_CELLS", 120)
     cells.X[:, :3] = 0
     logged = cells_of(sparse.csc_matrix(cells.X), cells.obs["cell_type"])
     logged.raw = logged.copy()

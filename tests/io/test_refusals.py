@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from bayesops import InputError
-from bayesops.io import iter_counts, read_counts, read_markers, read_samples
+from bayesops.deconvolution.io import iter_counts, read_counts, read_markers, read_samples
 from tests.io.checks import assert_refused, assert_same, notes
 
 GOOD = "gene,a,b\ng1,10,200\ng2,30,400\n"
@@ -143,13 +143,13 @@ def test_stated_sizes_are_refused_before_allocating(put, tmp_path):
 
 
 def test_too_many_cells(put, cohort, monkeypatch):
-    monkeypatch.setattr("bayesops.io._limits.MAX_CELLS", 1000)
+    monkeypatch.setattr("bayesops.deconvolution.io._limits.MAX_CELLS", 1000)
     assert_refused(lambda: read_counts(put(cohort.to_csv())), "1,000 values")
 
 
 def test_an_oversized_table_is_refused_from_its_start(put, monkeypatch):
-    monkeypatch.setattr("bayesops.io._limits.EXPANSION_ALLOWANCE", 1 << 20)
-    monkeypatch.setattr("bayesops.io._limits.MAX_CELLS", 3 * 10**6)
+    monkeypatch.setattr("bayesops.deconvolution.io._limits.EXPANSION_ALLOWANCE", 1 << 20)
+    monkeypatch.setattr("bayesops.deconvolution.io._limits.MAX_CELLS", 3 * 10**6)
     digits = np.random.default_rng(0).integers(10, size=10**5).astype(str)
     member = gzip.compress(f"g,{','.join(digits)}\n".encode(), 1)
     assert_refused(lambda: read_counts(put(member * 100)), "3,000,000 values", "its start")
@@ -173,6 +173,6 @@ def test_any_text_is_read_or_refused(tmp_path_factory, content):
 
 
 def test_too_many_columns_are_refused_before_cells_are_looked_at(put, monkeypatch):
-    monkeypatch.setattr("bayesops.io._table.split", None)
+    monkeypatch.setattr("bayesops.deconvolution.io._table.split", None)
     path = put("gene" + ",s" * 2_000_100 + "\ng" + ",1" * 2_000_100 + "\n")
     assert_refused(lambda: read_counts(path), "2,000,100", "limit")

@@ -4,7 +4,13 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from bayesops.io import align_samples, match_genes, read_counts, read_markers, read_samples
+from bayesops.deconvolution.io import (
+    align_samples,
+    match_genes,
+    read_counts,
+    read_markers,
+    read_samples,
+)
 from tests.io.checks import assert_refused, assert_same, notes
 
 

@@ -4,7 +4,7 @@ import openpyxl
 import pandas as pd
 import pytest
 
-from bayesops.io import read_counts, read_markers, read_samples
+from bayesops.deconvolution.io import read_counts, read_markers, read_samples
 from tests.io.checks import assert_refused, notes
 
 RAW = [["gene", "A", "B"], ["TP53", 700, 300], ["ACTB", 100, 900]]

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from bayesops.io import read_written_csv, write_csv
+from bayesops.deconvolution.io import read_written_csv, write_csv
 from tests.io.checks import assert_refused
 
 LABELS = st.text("=+-@'\"\t\r\n ,;01aNAé", min_size=1, max_size=5)

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from pymc.logprob.utils import ParameterValueError
 
 import bayesops as bo
-from bayesops.sgmcmc.graphs import evaluate
+from bayesops.rows.graphs import evaluate
 
 S, J, K, G = 5, 2, 3, 4
 PROFILES = {

@@ -10,10 +10,10 @@ from pytensor.graph import vectorize_graph
 from pytensor.graph.traversal import toposort
 
 import bayesops as bo
-from bayesops.ops._base import FusedOp
-from bayesops.ops._pullback import GradientOp
 from bayesops.ops.fourier.filter_op import FilterGradient
-from bayesops.sgmcmc.graphs import evaluate
+from bayesops.ops.framework.base import FusedOp
+from bayesops.ops.framework.pullback import GradientOp
+from bayesops.rows.graphs import evaluate
 from tests.ops.cases import CASES, TYPICAL
 from tests.ops.driver import (
     PYTHON,

@@ -15,10 +15,10 @@ from scipy import special
 
 import bayesops as bo
 from bayesops.ops.fourier import device_filters
-from bayesops.sgmcmc import graphs, likelihood
-from bayesops.sgmcmc.rows import NotRowwiseError, RowSelector
-from bayesops.sgmcmc.rows.roles import Use
-from bayesops.sgmcmc.rows.rules import input_roles
+from bayesops.rows import NotRowwiseError, RowSelector, graphs
+from bayesops.rows.roles import Use
+from bayesops.rows.rules import input_roles
+from bayesops.sgmcmc import likelihood
 
 N = 4  # other axes have this length too, so a rule cannot go by lengths
 rng = np.random.default_rng(0)

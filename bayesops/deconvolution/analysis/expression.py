@@ -10,8 +10,8 @@ from scipy.special import ndtri, softmax
 
 from bayesops.deconvolution.analysis.checks import some_draws
 from bayesops.deconvolution.analysis.summary import INTERVAL
-from bayesops.deconvolution.inference.dispersion import update_dispersion
-from bayesops.deconvolution.inference.scoring import update_genes
+from bayesops.deconvolution.inference.pilot.dispersion import update_dispersion
+from bayesops.deconvolution.inference.pilot.scoring import update_genes
 from bayesops.deconvolution.inputs.cohort import MIXTURE, Cohort
 from bayesops.deconvolution.inputs.subsets import log_mean_profile, representative_samples
 from bayesops.deconvolution.model.mean import Point, without_factors

@@ -3,9 +3,9 @@
 import numpy as np
 from scipy.special import stdtrit
 
-from bayesops import io
+from bayesops.deconvolution import io
 from bayesops.deconvolution.analysis.cautions import Caution
-from bayesops.deconvolution.inference.mismatch import Mismatch
+from bayesops.deconvolution.inference.pilot.mismatch import Mismatch
 from bayesops.deconvolution.inputs.cohort import Cohort, Evidence
 
 _MEDIAN_EFFECT = float(stdtrit(3, 0.75))  # in sizes

@@ -20,8 +20,8 @@ from threadpoolctl import threadpool_limits
 from bayesops.deconvolution.analysis import checks
 from bayesops.deconvolution.analysis.similar import summarise_sums
 from bayesops.deconvolution.analysis.summary import summarise
-from bayesops.deconvolution.inference.bijections import Conditionals
-from bayesops.deconvolution.inference.scoring import fit_samples
+from bayesops.deconvolution.inference.pilot.scoring import fit_samples
+from bayesops.deconvolution.inference.posterior.bijections import Conditionals
 from bayesops.deconvolution.inputs.cohort import MIXTURE, Evidence
 from bayesops.deconvolution.model import priors, scale
 from bayesops.deconvolution.model.information import sample_features

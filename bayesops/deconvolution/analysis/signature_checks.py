@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from bayesops import io
+from bayesops.deconvolution import io
 from bayesops.deconvolution.analysis.cautions import Caution
 from bayesops.deconvolution.inputs.signature import TRAITS, Signature
 

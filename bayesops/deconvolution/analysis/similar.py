@@ -6,7 +6,7 @@ import xarray as xr
 from scipy.sparse.csgraph import connected_components
 from scipy.special import softmax
 
-from bayesops import io
+from bayesops.deconvolution import io
 from bayesops.deconvolution.analysis.cautions import Caution
 from bayesops.deconvolution.analysis.summary import INTERVAL, summarise
 from bayesops.deconvolution.inputs.cohort import Evidence

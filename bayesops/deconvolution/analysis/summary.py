@@ -6,13 +6,13 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from bayesops.deconvolution.inference.convergence import (
+from bayesops.deconvolution.inference.posterior.convergence import (
     ESS_AT_LEAST,
     R_HAT_AT_MOST,
     diagnose,
     shortfall,
 )
-from bayesops.deconvolution.inference.laplace import FisherDivergence
+from bayesops.deconvolution.inference.posterior.laplace import FisherDivergence
 
 INTERVAL = (0.05, 0.95)
 _DIVERGENCE_AT_MOST = 0.5  # as when the true sd is 1.8 times the approximate one

@@ -1,1 +1,1 @@
-"""A model in, draws out: the pilot fit, the whitening, and the three methods."""
+"""The pilot fits, and then the posterior."""

@@ -6,8 +6,8 @@ from typing import Self
 import numpy as np
 import pandas as pd
 
-from bayesops import io
 from bayesops._errors import InputError
+from bayesops.deconvolution import io
 
 UNITS = ("cells", "reads")
 _PSEUDO_COUNT = 0.5

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from bayesops import io
 from bayesops._errors import InputError
+from bayesops.deconvolution import io
 
 _FEWEST_IN_A_GROUP, _FEWEST_DEGREES = 2, 2
 

@@ -2,7 +2,7 @@
 
 import pandas as pd
 
-from bayesops import io
+from bayesops.deconvolution import io
 
 # Leukocytes of all kinds; then fibroblasts, smooth muscle and endothelium.
 _HUMAN = {

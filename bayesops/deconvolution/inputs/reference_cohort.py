@@ -6,8 +6,8 @@ from typing import Unpack
 import numpy as np
 import pandas as pd
 
-from bayesops import io
 from bayesops._errors import InputError
+from bayesops.deconvolution import io
 from bayesops.deconvolution.arguments import (
     Counts,
     Reading,

@@ -17,8 +17,8 @@ from typing import Self
 import numpy as np
 import pandas as pd
 
-from bayesops import io
 from bayesops._errors import InputError
+from bayesops.deconvolution import io
 from bayesops.deconvolution.inputs.markers import MARKER_SETS
 
 BUILT_IN = Path(__file__).with_name("purity_signature.npz")

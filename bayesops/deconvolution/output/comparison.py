@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import pandas as pd
 
-from bayesops import io
+from bayesops.deconvolution import io
 from bayesops.deconvolution.output import folders, record
 
 if TYPE_CHECKING:

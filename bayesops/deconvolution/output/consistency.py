@@ -9,7 +9,7 @@ import xarray as xr
 from numpy.typing import ArrayLike
 
 from bayesops.deconvolution.analysis.summary import summarise
-from bayesops.deconvolution.inference.dispersion import GREATEST_DISPERSION, LEAST_DISPERSION
+from bayesops.deconvolution.inference.pilot.dispersion import GREATEST_DISPERSION, LEAST_DISPERSION
 from bayesops.deconvolution.model import scale
 from bayesops.deconvolution.model.mean import all_abundances
 from bayesops.deconvolution.model.specification import Specification

@@ -8,8 +8,8 @@ from pathlib import Path
 import pandas as pd
 import xarray as xr
 
-from bayesops import io
 from bayesops._errors import InputError
+from bayesops.deconvolution import io
 from bayesops.deconvolution.output import checksums, consistency, record
 from bayesops.deconvolution.output.comparison import TABLES, Comparison
 from bayesops.deconvolution.output.result import Deconvolution, Scores

@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
 
-from bayesops import io
+from bayesops.deconvolution import io
 from bayesops.deconvolution.inputs.signature import to_fraction
 from bayesops.deconvolution.output import fraction_plots
 from bayesops.deconvolution.output.figures import WIDTH, colour, panels, text

@@ -7,7 +7,7 @@ import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from matplotlib.figure import Figure
 
-from bayesops import io
+from bayesops.deconvolution import io
 from bayesops.deconvolution.output import comparison_plots, figures, fonts, plots
 from bayesops.deconvolution.output.comparison import UNASSIGNED, Comparison
 from bayesops.deconvolution.output.result import Deconvolution

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 import pandas as pd
 import xarray as xr
 
-from bayesops import io
 from bayesops._errors import InputError
+from bayesops.deconvolution import io
 from bayesops.deconvolution.arguments import (
     Sheet,
 )
@@ -215,7 +215,7 @@ class Deconvolution(Scores):
     def model(self) -> "pm.Model":
         """The PyMC model. A loaded result rebuilds it, without what `extend` added."""
         from bayesops.deconvolution.model.pymc_model import build_model
-        from bayesops.ops._device import devices_elsewhere
+        from bayesops.ops.framework.device import devices_elsewhere
 
         if self._model is None:
             with devices_elsewhere():  # a cluster's card need not be here until it is compiled

@@ -17,10 +17,10 @@ from bayesops._internals.of_pymc import apply_to_log_densities
 from bayesops.distributions.circulant_normal import CirculantNormal
 from bayesops.distributions.grid_gp.embedding import Embedder, Grid, Shape, in_three_axes, is_exact
 from bayesops.distributions.grid_gp.kernels import covariance_at
-from bayesops.ops._checks import positive_integer
-from bayesops.ops._device import resolve_device
 from bayesops.ops.field.dense_op import DenseIfInexact
 from bayesops.ops.field.op import Eigenvalues, Synthesis, mirrored
+from bayesops.ops.framework.checks import positive_integer
+from bayesops.ops.framework.device import resolve_device
 
 # Eigenvalues are raised to this share of the variance: the square root has no slope at zero.
 _LEAST_EIGENVALUE = 1e-12

@@ -10,7 +10,7 @@ from pytensor.graph import Constant
 from pytensor.tensor import TensorLike, TensorVariable
 
 from bayesops._internals.of_pymc import parts_of
-from bayesops.ops._layout import fold, unfold
+from bayesops.ops.framework.layout import fold, unfold
 
 type Part = cov.BaseCovariance | TensorLike  # sums and products also hold plain numbers
 

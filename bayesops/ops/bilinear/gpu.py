@@ -11,7 +11,7 @@ from bayesops._gpu import linalg
 from bayesops._gpu.device import Array
 from bayesops._gpu.fft import transform_rows
 from bayesops._gpu.runtime import Runtime, groups_for
-from bayesops.ops._on_device import Launches
+from bayesops.ops.framework.on_device import Launches
 
 if TYPE_CHECKING:
     from bayesops.ops.bilinear.op import CompactBilinear, CompactBilinearGradient

@@ -6,15 +6,15 @@ from pytensor.graph import Constant, Variable
 from pytensor.tensor import TensorLike, TensorVariable
 
 from bayesops._cpu.jit import Kernel
-from bayesops.ops._base import as_floats
-from bayesops.ops._checks import checked, positive_integer
-from bayesops.ops._device import resolve_device
-from bayesops.ops._layout import fold, lengths, ramp, unfold
-from bayesops.ops._on_device import Launches
-from bayesops.ops._pullback import DifferentiableOp, GradientOp
-from bayesops.ops._shapes import Axes
 from bayesops.ops.bilinear import cpu, gpu
 from bayesops.ops.fourier.transforms import Pair, real_signal, rfft
+from bayesops.ops.framework.base import as_floats
+from bayesops.ops.framework.checks import checked, positive_integer
+from bayesops.ops.framework.device import resolve_device
+from bayesops.ops.framework.layout import fold, lengths, ramp, unfold
+from bayesops.ops.framework.on_device import Launches
+from bayesops.ops.framework.pullback import DifferentiableOp, GradientOp
+from bayesops.ops.framework.shapes import Axes
 
 _PRIME = 2**31 - 1
 

@@ -13,10 +13,10 @@ from pytensor.tensor.elemwise import Elemwise
 from bayesops._gpu import linalg
 from bayesops._gpu.device import Array
 from bayesops._gpu.runtime import Runtime, groups_for
-from bayesops.ops._base import FusedOp
-from bayesops.ops._checks import numbered_axes
-from bayesops.ops._on_device import Launches
-from bayesops.ops._shapes import Axes
+from bayesops.ops.framework.base import FusedOp
+from bayesops.ops.framework.checks import numbered_axes
+from bayesops.ops.framework.on_device import Launches
+from bayesops.ops.framework.shapes import Axes
 
 _SOURCE = Path(__file__).with_name("kernel.cu")
 OPERATIONS = (

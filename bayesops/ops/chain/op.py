@@ -11,11 +11,11 @@ from pytensor.tensor.exceptions import ShapeError
 
 from bayesops._gpu.device import Array
 from bayesops._gpu.runtime import Runtime
-from bayesops.ops._base import FusedOp, SymbolicShapes
-from bayesops.ops._checks import CheckShapes
-from bayesops.ops._layout import Fold, Unfold
-from bayesops.ops._on_device import Launches
-from bayesops.ops._shapes import Axes
+from bayesops.ops.framework.base import FusedOp, SymbolicShapes
+from bayesops.ops.framework.checks import CheckShapes
+from bayesops.ops.framework.layout import Fold, Unfold
+from bayesops.ops.framework.on_device import Launches
+from bayesops.ops.framework.shapes import Axes
 
 # Those that are not fused only change or check the shape of their first input.
 type LinkOp = FusedOp | Fold | Unfold | CheckShapes

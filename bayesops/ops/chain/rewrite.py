@@ -11,11 +11,11 @@ from pytensor.tensor.elemwise import DimShuffle, Elemwise
 from pytensor.tensor.math import Sum
 from pytensor.tensor.shape import SpecifyShape
 
-from bayesops.ops._base import FusedOp
-from bayesops.ops._checks import CheckShapes, numbered_axes
-from bayesops.ops._layout import Fold, Unfold, length_carrier
 from bayesops.ops.chain.links import OPERATIONS, Arithmetic, Shuffle, Total
 from bayesops.ops.chain.op import Chain, Link, LinkOp
+from bayesops.ops.framework.base import FusedOp
+from bayesops.ops.framework.checks import CheckShapes, numbered_axes
+from bayesops.ops.framework.layout import Fold, Unfold, length_carrier
 
 type _Version = tuple[LinkOp, Sequence[Variable]]  # an op for a chain, and its inputs
 

@@ -9,18 +9,18 @@ from pytensor.graph import Apply
 from pytensor.tensor import TensorLike, TensorVariable
 
 from bayesops._cpu.jit import Kernel
-from bayesops.ops._base import as_floats
-from bayesops.ops._device import resolve_device
-from bayesops.ops._layout import lengths, ramp
-from bayesops.ops._on_device import Launches
-from bayesops.ops._pullback import DifferentiableOp, GradientOp
-from bayesops.ops._shapes import Axes, Shape
 from bayesops.ops.convolution import cpu, gpu
 from bayesops.ops.convolution.cpu import MODES
 from bayesops.ops.fourier import spectral
 from bayesops.ops.fourier.arguments import AxesLike, Length
 from bayesops.ops.fourier.pairing import Pairing, broadcast_pair
 from bayesops.ops.fourier.transforms import resized
+from bayesops.ops.framework.base import as_floats
+from bayesops.ops.framework.device import resolve_device
+from bayesops.ops.framework.layout import lengths, ramp
+from bayesops.ops.framework.on_device import Launches
+from bayesops.ops.framework.pullback import DifferentiableOp, GradientOp
+from bayesops.ops.framework.shapes import Axes, Shape
 
 if TYPE_CHECKING:
     import jax

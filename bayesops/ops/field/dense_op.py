@@ -12,8 +12,8 @@ from pytensor.tensor import TensorVariable
 from scipy import linalg
 
 from bayesops._cpu.jit import Kernel, kernel
-from bayesops.ops._base import FusedOp
-from bayesops.ops._shapes import Axes
+from bayesops.ops.framework.base import FusedOp
+from bayesops.ops.framework.shapes import Axes
 
 MOST_CELLS = 6000  # the dense matrix then takes 0.3 GB
 JITTER = 1e-10  # of the variance

@@ -8,12 +8,12 @@ from pytensor.graph import Variable
 from pytensor.tensor import TensorVariable
 
 from bayesops._cpu.jit import Kernel
-from bayesops.ops._base import FusedOp
-from bayesops.ops._on_device import Launches
-from bayesops.ops._pullback import DifferentiableOp, GradientOp
-from bayesops.ops._shapes import Axes
 from bayesops.ops.field import cpu, gpu
 from bayesops.ops.fourier.transforms import rfft
+from bayesops.ops.framework.base import FusedOp
+from bayesops.ops.framework.on_device import Launches
+from bayesops.ops.framework.pullback import DifferentiableOp, GradientOp
+from bayesops.ops.framework.shapes import Axes
 
 
 def half_of(torus: Sequence[int]) -> tuple[int, ...]:

@@ -7,8 +7,8 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 from pytensor.tensor import TensorVariable
 
-from bayesops.ops._checks import positive_integer
-from bayesops.ops._layout import lengths
+from bayesops.ops.framework.checks import positive_integer
+from bayesops.ops.framework.layout import lengths
 
 type AxesLike = Sequence[int] | int | None
 type Length = int | TensorVariable

@@ -7,11 +7,11 @@ from collections.abc import Container
 
 from pytensor.tensor import TensorVariable
 
-from bayesops.ops._checks import numbered_axes
-from bayesops.ops._on_device import Launches
-from bayesops.ops._pullback import DifferentiableOp, GradientOp
-from bayesops.ops._shapes import Axes
 from bayesops.ops.fourier import gpu, spectral
+from bayesops.ops.framework.checks import numbered_axes
+from bayesops.ops.framework.on_device import Launches
+from bayesops.ops.framework.pullback import DifferentiableOp, GradientOp
+from bayesops.ops.framework.shapes import Axes
 
 
 def _other_axes(ndim: int, filtered: tuple[int, ...]) -> Axes:

@@ -9,13 +9,13 @@ import pytensor.tensor as pt
 from pytensor.tensor import TensorVariable
 
 from bayesops._cpu.jit import Kernel
-from bayesops.ops._checks import numbered_axes
-from bayesops.ops._layout import lengths
-from bayesops.ops._pullback import DifferentiableOp, GradientOp
-from bayesops.ops._shapes import Axes
 from bayesops.ops.fourier import filter_cpu
 from bayesops.ops.fourier.pairing import Pairing
 from bayesops.ops.fourier.transforms import real_signal, rfft
+from bayesops.ops.framework.checks import numbered_axes
+from bayesops.ops.framework.layout import lengths
+from bayesops.ops.framework.pullback import DifferentiableOp, GradientOp
+from bayesops.ops.framework.shapes import Axes
 
 
 def apply_gain(

@@ -2,12 +2,12 @@
 
 from pytensor.tensor import TensorLike, TensorVariable
 
-from bayesops.ops._base import as_floats
-from bayesops.ops._device import resolve_device
-from bayesops.ops._shapes import check_shapes
 from bayesops.ops.fourier import device_filters, spectral
 from bayesops.ops.fourier.arguments import AxesLike, as_axes
 from bayesops.ops.fourier.pairing import broadcast_pair
+from bayesops.ops.framework.base import as_floats
+from bayesops.ops.framework.device import resolve_device
+from bayesops.ops.framework.shapes import check_shapes
 
 
 def circular_convolve(

@@ -11,12 +11,12 @@ from pytensor.gradient import disconnected_type
 from pytensor.graph import Apply, Variable
 
 from bayesops._cpu.jit import Kernel
-from bayesops.ops._base import FusedOp, connected
-from bayesops.ops._layout import length_carrier, lengths
-from bayesops.ops._on_device import Launches
-from bayesops.ops._shapes import Axes
 from bayesops.ops.fourier import cpu, gpu
 from bayesops.ops.fourier.arguments import Length
+from bayesops.ops.framework.base import FusedOp, connected
+from bayesops.ops.framework.layout import length_carrier, lengths
+from bayesops.ops.framework.on_device import Launches
+from bayesops.ops.framework.shapes import Axes
 
 if TYPE_CHECKING:
     import jax

@@ -6,10 +6,10 @@ import numpy as np
 import pytensor.tensor as pt
 from pytensor.tensor import TensorVariable
 
-from bayesops.ops._checks import checked, numbered_axes
-from bayesops.ops._layout import fold, length_carrier, lengths, unfold
-from bayesops.ops._shapes import Axes
 from bayesops.ops.fourier.arguments import AxesLike, as_axes
+from bayesops.ops.framework.checks import checked, numbered_axes
+from bayesops.ops.framework.layout import fold, length_carrier, lengths, unfold
+from bayesops.ops.framework.shapes import Axes
 
 LEAST_RANK = 3  # one compiled kernel then serves series, images and volumes
 

@@ -4,9 +4,9 @@ import numpy as np
 import pytensor.tensor as pt
 from pytensor.tensor import TensorVariable
 
-from bayesops.ops._layout import lengths, ramp
 from bayesops.ops.fourier.filter_op import apply_gain
 from bayesops.ops.fourier.transforms import rfft
+from bayesops.ops.framework.layout import lengths, ramp
 
 
 def convolve(x: TensorVariable, y: TensorVariable, axes: tuple[int, ...]) -> TensorVariable:

@@ -4,10 +4,6 @@ from collections.abc import Sequence
 
 from pytensor.tensor import TensorLike, TensorVariable
 
-from bayesops.ops._base import FusedOp, as_floats
-from bayesops.ops._checks import checked, numbered_axes
-from bayesops.ops._device import resolve_device
-from bayesops.ops._layout import fold, length_carrier, lengths, unfold
 from bayesops.ops.fourier.arguments import (
     LAST_AXIS,
     AxesLike,
@@ -17,6 +13,10 @@ from bayesops.ops.fourier.arguments import (
     forward_exponent,
 )
 from bayesops.ops.fourier.op import ComplexFft, InverseRealFft, RealFft, Resize
+from bayesops.ops.framework.base import FusedOp, as_floats
+from bayesops.ops.framework.checks import checked, numbered_axes
+from bayesops.ops.framework.device import resolve_device
+from bayesops.ops.framework.layout import fold, length_carrier, lengths, unfold
 
 Pair = tuple[TensorVariable, TensorVariable]
 

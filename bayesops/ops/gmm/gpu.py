@@ -7,8 +7,8 @@ import numpy as np
 from bayesops._gpu import linalg
 from bayesops._gpu.device import Array, Matrices, Product
 from bayesops._gpu.runtime import Runtime, groups_for
-from bayesops.ops._base import FusedOp
-from bayesops.ops._pullback import GradientOp
+from bayesops.ops.framework.base import FusedOp
+from bayesops.ops.framework.pullback import GradientOp
 
 _SOURCE = Path(__file__).with_name("kernel.cu")
 

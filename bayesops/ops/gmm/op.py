@@ -5,11 +5,11 @@ import pytensor.tensor as pt
 from pytensor.tensor import TensorLike, TensorVariable
 
 from bayesops._cpu.jit import Kernel
-from bayesops.ops._base import as_floats
-from bayesops.ops._device import resolve_device
-from bayesops.ops._on_device import Launches
-from bayesops.ops._pullback import DifferentiableOp, GradientOp
-from bayesops.ops._shapes import Axes
+from bayesops.ops.framework.base import as_floats
+from bayesops.ops.framework.device import resolve_device
+from bayesops.ops.framework.on_device import Launches
+from bayesops.ops.framework.pullback import DifferentiableOp, GradientOp
+from bayesops.ops.framework.shapes import Axes
 from bayesops.ops.gmm import cpu, gpu
 
 PARAMETER_AXES: dict[str, Axes] = {

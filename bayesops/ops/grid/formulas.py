@@ -6,7 +6,7 @@ import numpy as np
 import pytensor.tensor as pt
 from pytensor.tensor import TensorVariable
 
-from bayesops.ops._layout import fold, lengths, ramp, unfold
+from bayesops.ops.framework.layout import fold, lengths, ramp, unfold
 from bayesops.ops.grid.cpu import cubic_far, cubic_near
 
 

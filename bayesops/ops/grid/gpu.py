@@ -11,7 +11,7 @@ import numpy as np
 from bayesops._gpu import linalg
 from bayesops._gpu.device import Array, Matrices, Product
 from bayesops._gpu.runtime import Runtime, groups_for
-from bayesops.ops._on_device import Launches
+from bayesops.ops.framework.on_device import Launches
 from bayesops.ops.grid.cpu import PADDINGS, TAPS
 
 if TYPE_CHECKING:

@@ -13,9 +13,9 @@ from pytensor.tensor.random.basic import DirichletRV
 from pytensor.tensor.special import Softmax
 from scipy import sparse
 
-from bayesops.ops._checks import checked
-from bayesops.ops._data import current_value
-from bayesops.ops._shapes import Axes, layout_text
+from bayesops.ops.framework.checks import checked
+from bayesops.ops.framework.data import current_value
+from bayesops.ops.framework.shapes import Axes, layout_text
 
 type CountsLike = TensorLike | sparse.sparray | sparse.spmatrix
 

@@ -12,7 +12,7 @@ from numpy.typing import DTypeLike
 from bayesops._gpu import linalg
 from bayesops._gpu.device import FULL_CARD, GROUP, Array, Matrices, Product
 from bayesops._gpu.runtime import Runtime, ceil_div, groups_for
-from bayesops.ops._on_device import Launches
+from bayesops.ops.framework.on_device import Launches
 from bayesops.ops.mixture.arguments import FEATURES, SAMPLES, SOURCES
 from bayesops.ops.mixture.gammas import data_terms
 from bayesops.ops.mixture.layout import INPUTS, MULTINOMIAL, NEGATIVE_BINOMIAL, PARAMETERS

@@ -10,13 +10,13 @@ from pytensor.tensor import TensorLike, TensorVariable
 
 from bayesops._cpu.jit import Kernel
 from bayesops._cpu.threads import num_threads
-from bayesops.ops._base import FusedOp, as_floats
-from bayesops.ops._data import Source, source_of
-from bayesops.ops._device import resolve_device
-from bayesops.ops._numba import as_kernel_input
-from bayesops.ops._on_device import Launches
-from bayesops.ops._pullback import DifferentiableOp, GradientOp
-from bayesops.ops._shapes import Axes, padded
+from bayesops.ops.framework.base import FusedOp, as_floats
+from bayesops.ops.framework.data import Source, source_of
+from bayesops.ops.framework.device import resolve_device
+from bayesops.ops.framework.numba_lowering import as_kernel_input
+from bayesops.ops.framework.on_device import Launches
+from bayesops.ops.framework.pullback import DifferentiableOp, GradientOp
+from bayesops.ops.framework.shapes import Axes, padded
 from bayesops.ops.mixture import arguments, cpu, gpu
 from bayesops.ops.mixture.arguments import LAYOUTS, SAMPLES, CountsLike
 from bayesops.ops.mixture.formula import plain_logp

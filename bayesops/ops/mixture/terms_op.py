@@ -13,8 +13,8 @@ from pytensor.graph import Apply, Variable
 from pytensor.tensor import TensorVariable
 
 from bayesops._cpu.jit import Kernel
-from bayesops.ops._base import FusedOp, Variables
-from bayesops.ops._shapes import Axes, padded
+from bayesops.ops.framework.base import FusedOp, Variables
+from bayesops.ops.framework.shapes import Axes, padded
 from bayesops.ops.mixture import gammas
 from bayesops.ops.mixture.arguments import FEATURES, SAMPLES
 from bayesops.ops.mixture.formula import plain_terms

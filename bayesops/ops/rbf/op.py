@@ -4,13 +4,13 @@ import pytensor.tensor as pt
 from pytensor.tensor import TensorLike, TensorVariable
 
 from bayesops._cpu.jit import Kernel
-from bayesops.ops._base import as_floats
-from bayesops.ops._checks import checked, numbered_axes
-from bayesops.ops._device import resolve_device
-from bayesops.ops._layout import channel_runs, fold, unfold
-from bayesops.ops._on_device import Launches
-from bayesops.ops._pullback import DifferentiableOp, GradientOp
-from bayesops.ops._shapes import Axes
+from bayesops.ops.framework.base import as_floats
+from bayesops.ops.framework.checks import checked, numbered_axes
+from bayesops.ops.framework.device import resolve_device
+from bayesops.ops.framework.layout import channel_runs, fold, unfold
+from bayesops.ops.framework.on_device import Launches
+from bayesops.ops.framework.pullback import DifferentiableOp, GradientOp
+from bayesops.ops.framework.shapes import Axes
 from bayesops.ops.rbf import cpu, gpu
 
 

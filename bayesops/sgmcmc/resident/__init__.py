@@ -8,12 +8,12 @@ from pytensor.graph.traversal import ancestors, toposort
 from pytensor.tensor.elemwise import DimShuffle
 from pytensor.tensor.shape import SpecifyShape
 
-from bayesops.ops._base import FusedOp
-from bayesops.ops._layout import Fold
-from bayesops.sgmcmc.graphs import rebuild
+from bayesops.ops.framework.base import FusedOp
+from bayesops.ops.framework.layout import Fold
+from bayesops.rows import Column
+from bayesops.rows.graphs import rebuild
 from bayesops.sgmcmc.likelihood import Split
 from bayesops.sgmcmc.resident.op import TakeRows
-from bayesops.sgmcmc.rows import Column
 
 
 def uses_gpu(split: Split) -> bool:

@@ -1,0 +1,1 @@
+"""A model in, draws out: the whitening, the compiled density, NUTS and Laplace."""

@@ -1,0 +1,99 @@
+"""Run one of the three methods. Each imports only what it needs, since imports take seconds."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+import xarray as xr
+
+from bayesops.deconvolution.inference import cluster
+from bayesops.deconvolution.inference.posterior import calibration, laplace
+from bayesops.deconvolution.inference.posterior.draws import Recorder
+from bayesops.deconvolution.inference.posterior.target import Target, numpy_target
+from bayesops.deconvolution.inference.posterior.whitening import Whitening
+from bayesops.deconvolution.model.specification import Specification
+from bayesops.deconvolution.options import Settings
+from bayesops.deconvolution.progress import Reporter
+from bayesops.ops.framework.device import devices_elsewhere
+
+if TYPE_CHECKING:
+    import pymc as pm
+    from distributed import Client
+
+_APPROXIMATE_DRAWS = 1000
+
+
+class Inference(NamedTuple):
+    idata: xr.DataTree
+    divergence: laplace.FisherDivergence | None  # of the Laplace approximation from the posterior
+    extended_model: "pm.Model | None"
+    added: list[str]  # the free variables of `extend=`
+    tuning: dict[str, float]  # of NUTS, for the record
+
+
+def _compiled_target(
+    specification: Specification,
+    device: str,
+    extend: "Callable[[pm.Model], object] | None",
+    reporter: Reporter | None,
+) -> tuple[Target, Recorder]:
+    """With no `reporter`, compiling is left to the cluster."""
+    from bayesops.deconvolution.inference.posterior.compiled import CompiledDensity
+
+    extension = None
+    if extend is not None:
+        from bayesops.deconvolution.inference.posterior.extension import Extension
+
+        with devices_elsewhere(reporter is None):
+            extension = Extension(specification, device, extend)
+    density = CompiledDensity(specification, device, extension.model if extension else None)
+    target = extension.target if extension else numpy_target(specification)
+    if reporter:
+        remark = "about a minute" if density.needs_compiling else "already done"
+        with reporter.task(f"Compiling ({remark})"):
+            density(target.centre)
+    return replace(target, log_density=density), Recorder(specification, extension)
+
+
+def _whitening(
+    target: Target, rng: np.random.Generator, client: "Client | None", reporter: Reporter
+) -> Whitening:
+    if client is not None:
+        with reporter.task("Compiling and whitening"):
+            return next(cluster.ordered_map(client, calibration.calibrate, [(target, rng)]))
+    with reporter.task("Whitening the posterior", calibration.STAGES) as advance:
+        return calibration.calibrate(target, rng, advance)
+
+
+def infer(
+    specification: Specification,
+    settings: Settings,
+    device: str,
+    extend: "Callable[[pm.Model], object] | None",
+    client: "Client | None",
+    reporter: Reporter,
+) -> Inference:
+    if settings.method == "laplace" and extend is None and device == "cpu":
+        target, recorder = numpy_target(specification), Recorder(specification, None)
+    else:
+        here = reporter if client is None else None
+        target, recorder = _compiled_target(specification, device, extend, here)
+    rng, density = np.random.default_rng([settings.seed, 0]), target.log_density
+    whitening, divergence = _whitening(target, rng, client, reporter), None
+    tuning: dict[str, float] = {}
+    if settings.method == "nuts":
+        from bayesops.deconvolution.inference.posterior import nuts
+
+        with reporter.task("Sampling") as advance:
+            idata, tuning = nuts.sample(density, whitening, recorder, settings, client, advance)
+    else:
+        if settings.method == "advi":
+            with reporter.task("Fitting by ADVI", laplace.ADVI_STEPS) as advance:
+                whitening = laplace.refine_by_advi(whitening, density, rng, advance)
+        else:
+            with reporter.task("Checking the approximation"):
+                divergence = laplace.check(whitening, density, rng)
+        idata = laplace.draw(whitening, recorder, settings.draws or _APPROXIMATE_DRAWS, rng)
+    model = recorder.extension.model if recorder.extension else None
+    return Inference(idata, divergence, model, recorder.added, tuning)

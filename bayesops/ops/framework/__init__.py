@@ -1,0 +1,1 @@
+"""What every op is built on: `FusedOp`, shapes, checks, lowerings and devices."""

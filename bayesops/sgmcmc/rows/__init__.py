@@ -1,6 +1,0 @@
-"""Prove from a graph that its rows are independent, and rewrite it for a batch of them."""
-
-from bayesops.sgmcmc.rows.roles import NotRowwiseError
-from bayesops.sgmcmc.rows.selector import Column, RowSelector
-
-__all__ = ["Column", "NotRowwiseError", "RowSelector"]
