@@ -7,9 +7,12 @@ import pytest
 from nbclient import NotebookClient
 
 FOLDER = Path(__file__).parent.parent / "notebooks"
-each_notebook = pytest.mark.parametrize(
-    "path", sorted(FOLDER.glob("*.ipynb")), ids=lambda path: path.stem
-)
+NOTEBOOKS = [
+    "rnamix",
+    "rnamix_from_single_cells",
+    pytest.param("image_models", marks=pytest.mark.extra),
+    pytest.param("sgld_against_nuts", marks=pytest.mark.extra),
+]
 
 
 def figures(notebook):
@@ -17,7 +20,7 @@ def figures(notebook):
     return sum("image/png" in output.get("data", ()) for output in outputs)
 
 
-@each_notebook
+@pytest.mark.parametrize("path", sorted(FOLDER.glob("*.ipynb")), ids=lambda path: path.stem)
 def test_outputs_are_whole_and_small(path):
     cells = [cell for cell in nbformat.read(path, 4).cells if cell.cell_type == "code"]
     assert [cell.execution_count for cell in cells] == list(range(1, len(cells) + 1))
@@ -26,13 +29,14 @@ def test_outputs_are_whole_and_small(path):
 
 
 @pytest.mark.slow
-@each_notebook
-def test_runs(path, request, monkeypatch):
+@pytest.mark.parametrize("name", NOTEBOOKS)
+def test_runs(name, request, monkeypatch):
+    assert len(NOTEBOOKS) == len(list(FOLDER.glob("*.ipynb"))), "add the new one to NOTEBOOKS"
     monkeypatch.setenv("BAYESOPS_QUICK", "1")
     monkeypatch.delenv("MPLBACKEND", raising=False)
-    if "rnamix" in path.name:
+    if "rnamix" in name:
         monkeypatch.setenv("RNAMIX_FOLDER", str(request.getfixturevalue("rnamix_folder")))
-    notebook = nbformat.read(path, 4)
+    notebook = nbformat.read(FOLDER / f"{name}.ipynb", 4)
     committed = figures(notebook)
     NotebookClient(notebook, timeout=900).execute(cwd=FOLDER)
     assert figures(notebook) == committed > 0

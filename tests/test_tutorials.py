@@ -5,7 +5,7 @@ import pytest
 
 from tests.pages import ROOT, follow
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.starts_first]
 
 
 @pytest.fixture

@@ -20,6 +20,8 @@ from bayesops.deconvolution.model.specification import Specification
 from bayesops.deconvolution.simulate import simulate_cohort
 from tests.deconvolution.cohorts import specification_of
 
+pytestmark = [pytest.mark.slow, pytest.mark.starts_first]
+
 PACKAGE = Path(bo.__file__).parent
 
 

@@ -22,6 +22,8 @@ from distributed import Client, LocalCluster
 import bayesops as bo
 from bayesops.deconvolution.simulate import simulate_cohort
 
+pytestmark = [pytest.mark.slow, pytest.mark.starts_first]
+
 SOURCES = ("<script>alert(1)</script>", "$x^$ [red]/b", "=1+1")
 OPTIONS = {"n_genes": 150, "chains": 3, "random_seed": 3}
 NAMES = {"mixture_1": "001", "mixture_2": "=SUM(A1)", "mixture_3": "NA", "mixture_4": "<b>é$$"}
@@ -224,6 +226,7 @@ def kill_a_busy_worker(client, killed, stop):
         time.sleep(0.05)
 
 
+@pytest.mark.extra
 def test_a_cluster_gives_the_same_result_though_a_worker_dies(run, applied):
     killed, stop = [], threading.Event()
     with (

@@ -13,6 +13,8 @@ from bayesops.deconvolution.analysis.expression import split_counts
 from bayesops.deconvolution.model.mean import without_factors
 from bayesops.deconvolution.simulate import simulate_cohort
 
+pytestmark = [pytest.mark.slow, pytest.mark.starts_first]
+
 ANCHORS, AGES = 6, np.linspace(50, 70, 20)
 COHORT = simulate_cohort(
     sources=("tumor", "normal"),

@@ -15,6 +15,8 @@ from tests.gpu.test_linkers import MODES
 from tests.gpu.tools import cost_of
 from tests.ops.driver import assert_close
 
+pytestmark = pytest.mark.slow
+
 _rng = np.random.default_rng(0)
 SIGNAL, GAIN = _rng.normal(size=(3, 20)), _rng.uniform(0.5, 2, 11)
 

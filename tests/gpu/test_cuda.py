@@ -7,6 +7,8 @@ import pytest
 
 from tests.gpu.tools import need, run_python, standin_environment, succeeded
 
+pytestmark = [pytest.mark.slow, pytest.mark.starts_first]
+
 
 @pytest.fixture(scope="module")
 def environment_with(tmp_path_factory):
@@ -24,7 +26,9 @@ def environment_with(tmp_path_factory):
     "names",
     [
         pytest.param(("test_primitives", "test_ops", "test_chains", "standin/checks"), id="ops"),
-        pytest.param(("test_mixture", "test_linkers", "test_sampling"), id="models"),
+        pytest.param(
+            ("test_mixture", "test_linkers", "test_sampling"), id="models", marks=pytest.mark.extra
+        ),
     ],
 )
 def test_the_device_tests_pass_through_pycuda(environment_with, names):

@@ -9,6 +9,8 @@ from bayesops.cli import _commands
 from bayesops.deconvolution.simulate import simulate_cohort, simulate_tissue
 from tests.gpu.tools import cost_of
 
+pytestmark = pytest.mark.slow
+
 
 def test_the_command_on_a_device_agrees_with_the_cpu(device, gpu, tmp_path):
     cohort = simulate_cohort(sources=("tumor", "normal"), mixtures=4, references=3, genes=200)

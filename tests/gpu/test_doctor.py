@@ -11,6 +11,8 @@ from bayesops.ops.framework.device import resolve_device
 from bayesops.ops.rbf.op import Rbf
 from tests.gpu.tools import run_python, succeeded
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def nothing_installed(monkeypatch):

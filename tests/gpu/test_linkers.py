@@ -20,6 +20,8 @@ from tests.mixture import reference
 from tests.mixture.reference import problem
 from tests.ops.driver import PYTHON, assert_close
 
+pytestmark = pytest.mark.slow
+
 MODES = {"numba": "NUMBA", "c": Mode("cvm", "fast_run"), "python": Mode("py", "fast_run")}
 every_linker = pytest.mark.parametrize("mode", MODES.values(), ids=MODES)
 

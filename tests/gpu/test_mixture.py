@@ -18,6 +18,8 @@ from tests.mixture.driver import PARAMETERS, likelihood
 from tests.mixture.reference import problem
 from tests.ops.driver import PYTHON, assert_close
 
+pytestmark = pytest.mark.slow
+
 
 @cache
 def compiled(device, layout, log_jacobian, wanted):

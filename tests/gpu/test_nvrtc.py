@@ -10,6 +10,8 @@ from bayesops._gpu.source import Source
 from bayesops.ops.mixture.gpu import POOL_BYTES
 from tests.gpu.tools import ROOT, need
 
+pytestmark = pytest.mark.slow
+
 PACKAGE = ROOT / "bayesops"
 MACROS = {
     "_gpu/linalg.cu": [{"TILE": 32}],

@@ -7,6 +7,8 @@ import pytest
 from bayesops._caches import read_cached
 from tests.gpu.tools import OCLGRIND, ROOT, need, run_python, succeeded
 
+pytestmark = pytest.mark.slow
+
 PLANTED = {
     "a missing barrier": (
         "SHARED double tile[GROUP]; tile[THREAD] = THREAD;"

@@ -15,6 +15,8 @@ from bayesops.ops.framework.base import FusedOp
 from tests.ops.cases import CASES, TYPICAL
 from tests.ops.driver import PYTHON, assert_close, check_case, compile_case, graph, variable
 
+pytestmark = pytest.mark.slow
+
 typical_cases = pytest.mark.parametrize("case", TYPICAL, ids=str)
 
 

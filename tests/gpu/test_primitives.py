@@ -9,6 +9,8 @@ from bayesops._gpu import fft, linalg
 from bayesops._gpu.device import Matrices, Product
 from tests.ops.driver import assert_close
 
+pytestmark = pytest.mark.slow
+
 TOLERANCE = {"float64": 1e-13, "float32": 1e-5}
 dtypes = st.sampled_from(sorted(TOLERANCE))
 lengths = st.integers(0, 4) | st.integers(30, 70)

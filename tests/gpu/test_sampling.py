@@ -19,6 +19,8 @@ from bayesops.ops.framework.node_call import NodeCall
 from models import tumour_deconvolution
 from tests.gpu.tools import cost_of, forget_steps
 
+pytestmark = pytest.mark.slow
+
 _rng = np.random.default_rng(0)
 PROFILES = _rng.dirichlet(np.ones(40), 2)
 SHORT = {"draws": 100, "tune": 100, "progressbar": False, "random_seed": 1}
@@ -89,7 +91,6 @@ def test_observed_counts_stay_on_the_device(device, gpu):
     assert (cost["waits"], cost["bytes uploaded"]) == (1, 3 * 2 * 8)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("batch_size", [20, None])
 def test_stochastic_gradients_leave_the_data_on_the_device(device, gpu, batch_size):
     """A batch of counts takes 6,400 bytes, and all of them 96,000."""
@@ -114,6 +115,7 @@ def test_stochastic_gradients_leave_the_data_on_the_device(device, gpu, batch_si
     assert cost["bytes uploaded"] < (2500 if batch_size else 8000) * cost["waits"]
 
 
+@pytest.mark.extra
 def test_the_tumour_model_has_the_same_density_as_on_the_cpu(device, gpu):
     cohort = tumour_deconvolution.simulate(6, 40, np.random.default_rng(0))
     results, waits = [], []

@@ -3,6 +3,8 @@ import pytest
 from tests.gpu.tools import cost_of
 from tests.pages import ROOT, follow
 
+pytestmark = pytest.mark.slow
+
 
 def test_the_new_op_runs_on_a_device(device, gpu, tmp_path, monkeypatch):
     monkeypatch.setenv("BAYESOPS_DEVICE", device)

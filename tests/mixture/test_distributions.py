@@ -10,6 +10,8 @@ import bayesops as bo
 from tests.mixture import reference
 from tests.mixture.driver import PYTHON, passes
 
+pytestmark = [pytest.mark.slow, pytest.mark.starts_first]
+
 SAMPLES, GENES, DEPTH, DISPERSION = 12, 40, 4000, 0.02
 OFFSET = np.random.default_rng(0).normal(0, 1.5, (2, GENES))
 SHARE = np.linspace(0.15, 0.85, SAMPLES)
@@ -39,7 +41,6 @@ def build(noise, offset=OFFSET, share=SHARE):
     return model
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("noise", "sampler"),
     [("negative binomial", "nutpie"), ("multinomial", "pymc"), ("negative binomial", "numpyro")],
@@ -60,8 +61,9 @@ def test_nuts_recovers_the_shares(noise, sampler):
     assert share.std(("chain", "draw")).max() < 0.04
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("noise", ["multinomial", "negative binomial"])
+@pytest.mark.parametrize(
+    "noise", ["multinomial", pytest.param("negative binomial", marks=pytest.mark.extra)]
+)
 def test_map_advi_predictions_loo_and_new_data(noise):
     with build(noise) as model:
         assert passes(model.logp_dlogp_function(ravel_inputs=True)._pytensor_function) == [
@@ -88,7 +90,6 @@ def test_map_advi_predictions_loo_and_new_data(noise):
         np.testing.assert_allclose(pm.find_MAP(progressbar=False)["share"], SHARE[::-1], atol=0.07)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("sampler", ["nutpie", "pymc"])
 def test_threads_are_safe_under_parallel_chains(sampler):
     offset = np.random.default_rng(0).normal(0, 1.5, (2, 2200))

@@ -232,6 +232,7 @@ def test_exposure_defaults_to_the_row_totals():
     assert_close(evaluate(data)["logp"], reference.logp(**data), 1e-12)
 
 
+@pytest.mark.extra
 @pytest.mark.slow
 @settings(max_examples=50)
 @given(

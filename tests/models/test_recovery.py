@@ -18,6 +18,8 @@ from models import (
     tumour_deconvolution,
 )
 
+pytestmark = [pytest.mark.slow, pytest.mark.starts_first]
+
 
 @pytest.fixture
 def figure(tmp_path):
@@ -26,6 +28,7 @@ def figure(tmp_path):
     plt.close("all")
 
 
+@pytest.mark.extra
 @pytest.mark.parametrize("method", ["nuts", "advi"])
 def test_purity_beats_the_pathologist(method, figure):
     _, scores = tumour_deconvolution.main(method, samples=20, genes=100, draws=200, figure=figure)
@@ -34,6 +37,7 @@ def test_purity_beats_the_pathologist(method, figure):
         assert scores["Purities inside their 90% interval"] >= 0.75
 
 
+@pytest.mark.extra
 def test_registration_covers_the_true_shift(figure):
     idata, covered = registration.main(size=32, repeats=20, figure=figure)
     mean = idata.posterior.mean(("chain", "draw"))
@@ -42,6 +46,7 @@ def test_registration_covers_the_true_shift(figure):
     assert covered.mean() >= 0.85
 
 
+@pytest.mark.extra
 def test_the_denoiser_carries_over_to_another_image(figure):
     idata, psnr = denoising.main(patches=12, draws=100, figure=figure)
     assert psnr["Learned diffusion"] > psnr["Total variation"] - 0.3 > psnr["Noisy"] + 8

@@ -3,8 +3,9 @@ import pytest
 
 from models import mutational_signatures
 
+pytestmark = pytest.mark.slow
 
-@pytest.mark.slow
+
 def test_the_planted_signature_and_shares_are_found(tmp_path):
     figure = tmp_path / "figure.png"
     _, scores = mutational_signatures.main(tumours=16, signatures=4, draws=150, figure=figure)

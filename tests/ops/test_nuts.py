@@ -12,6 +12,8 @@ import pytest
 from bayesops import ops
 from tests.ops import references
 
+pytestmark = pytest.mark.slow
+
 rng = np.random.default_rng(0)
 X, Y = rng.normal(size=(2, 2, 4, 3, 3))
 SIGNAL, RAMP = rng.normal(size=16), np.arange(16.0)
@@ -69,6 +71,7 @@ def posterior():
     return trace.posterior["p"].values.reshape(-1, len(BLOCKS), 2)
 
 
+@pytest.mark.extra
 @pytest.mark.parametrize("name", BLOCKS)
 def test_recovers_the_truth(posterior, name):
     draws = posterior[:, list(BLOCKS).index(name)]

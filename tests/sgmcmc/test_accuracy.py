@@ -8,6 +8,8 @@ from scipy import special
 from benchmarks import sgmcmc_models
 from tests.sgmcmc.helpers import assert_matches, pooled, sample
 
+pytestmark = pytest.mark.slow
+
 DEFAULTS = dict(tune=1000, chains=4)
 
 
@@ -32,7 +34,6 @@ def exact_hierarchy(group, y):
     return first, np.sqrt(second - first**2)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "sizes, centred, options",
     [

@@ -14,6 +14,8 @@ from bayesops.sgmcmc import preconditioners
 from benchmarks import sgmcmc_models
 from tests.sgmcmc.helpers import pooled, sample, smoothing_matrix
 
+pytestmark = pytest.mark.slow
+
 METHODS = ["sgld", "psgld", "sghmc", "sgnht"]
 MANUAL = dict(preconditioner=None, control_variates=False)
 gaussian = cache(sgmcmc_models.gaussian)
