@@ -1,6 +1,7 @@
 """The random variables behind the count distributions: their draws, support point and `logp`."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 import pytensor.tensor as pt
@@ -50,13 +51,14 @@ def _core_axes(params: Parameters) -> dict[str, Axes]:
     return axes
 
 
-def _conditions(params: Parameters) -> dict[str, TensorVariable]:
+def _conditions(params: Parameters, normalize: bool) -> dict[str, TensorVariable]:
     conditions = {}
     for name in ("weights", "profiles"):
         if name in params:
             rows = params[name]
             conditions[f"{name} >= 0"] = rows >= 0
-            conditions[f"sum({name}) = 1"] = abs(rows.sum(axis=-1) - 1) <= _SIMPLEX_TOLERANCE
+            if normalize:
+                conditions[f"sum({name}) = 1"] = abs(rows.sum(axis=-1) - 1) <= _SIMPLEX_TOLERANCE
     depth = "n" if "n" in params else "exposure"
     conditions[f"{depth} >= 0"] = params[depth] >= 0
     if "dispersion" in params:
@@ -64,12 +66,13 @@ def _conditions(params: Parameters) -> dict[str, TensorVariable]:
     return conditions
 
 
-def _mixture(params: Parameters) -> TensorVariable:
-    """Each feature's probability."""
+def _mixture(params: Parameters, normalize: bool) -> TensorVariable:
+    """Each feature's probability, or its mean at an exposure of one."""
     logits = params["offset"] if "offset" in params else pt.log(params["profiles"])
     if "latents" in params:
         logits = logits + (params["latents"][..., None, :] @ params["basis"])[..., 0, :]
-    return (params["weights"][..., None] * pt.special.softmax(logits, axis=-1)).sum(axis=-2)
+    sources = pt.special.softmax(logits, axis=-1) if normalize else pt.exp(logits)
+    return (params["weights"][..., None] * sources).sum(axis=-2)
 
 
 def _signature(names: Sequence[str]) -> str:
@@ -82,14 +85,22 @@ class _CountMixtureRV(SymbolicRandomVariable):
     """Its parameters are only those that were given, so that a printed model shows no others."""
 
     def __init__(
-        self, *args: object, names: tuple[str, ...], device: str, dtype: str, **kwargs: object
+        self,
+        *args: object,
+        names: tuple[str, ...],
+        device: str,
+        dtype: str,
+        normalize: bool,
+        **kwargs: object,
     ) -> None:
         self.param_names, self.device, self.count_dtype = names, device, dtype
+        self.normalize = normalize
         kwargs["extended_signature"] = _signature(names)
         super().__init__(*args, **kwargs)
 
     @staticmethod
-    def draw(params: Parameters, size: TensorVariable, rng: Variable) -> _Draw:
+    def draw(params: Parameters, w: TensorVariable, size: TensorVariable, rng: Variable) -> _Draw:
+        """Counts whose mixture is w."""
         raise NotImplementedError
 
     @classmethod
@@ -101,21 +112,31 @@ class _CountMixtureRV(SymbolicRandomVariable):
         names: tuple[str, ...],
         device: str,
         dtype: str,
+        normalize: bool,
     ) -> TensorVariable:
         rng, named = normalize_rng_param(rng), dict(zip(names, params, strict=True))
         axes = _core_axes(named)
         size = batch_size(named, axes, normalize_size_param(size))
         # Fresh inputs, since one variable may fill two arguments.
         inner = {name: param.type() for name, param in named.items()}
-        next_rng, draw = cls.draw(checked_parameters(inner, axes, size, _conditions), size, rng)
+        valid = checked_parameters(inner, axes, size, partial(_conditions, normalize=normalize))
+        next_rng, draw = cls.draw(valid, _mixture(valid, normalize), size, rng)
         inputs, outputs = [rng, size, *inner.values()], [next_rng, draw.astype(dtype)]
-        return cls(inputs, outputs, names=names, device=device, dtype=dtype)(rng, size, *params)
+        op = cls(inputs, outputs, names=names, device=device, dtype=dtype, normalize=normalize)
+        return op(rng, size, *params)
 
     def rebuild_rv(
         self, *params: TensorVariable, size: TensorLike | None = None, rng: Variable | None = None
     ) -> TensorVariable:
-        names, dtype = self.param_names, self.count_dtype
-        return self.rv_op(*params, size=size, rng=rng, names=names, device=self.device, dtype=dtype)
+        return self.rv_op(
+            *params,
+            size=size,
+            rng=rng,
+            names=self.param_names,
+            device=self.device,
+            dtype=self.count_dtype,
+            normalize=self.normalize,
+        )
 
 
 class MixtureMultinomialRV(_CountMixtureRV):
@@ -123,16 +144,17 @@ class MixtureMultinomialRV(_CountMixtureRV):
     _print_name = (name, f"\\operatorname{{{name}}}")
 
     @staticmethod
-    def draw(params: Parameters, size: TensorVariable, rng: Variable) -> _Draw:
-        w, n = _mixture(params), params["n"]
-        w = w / w.sum(axis=-1, keepdims=True)
+    def draw(params: Parameters, w: TensorVariable, size: TensorVariable, rng: Variable) -> _Draw:
+        w, n = w / w.sum(axis=-1, keepdims=True), params["n"]
         n = pt.round(n).astype("int64") if n.dtype.startswith("float") else n
         return multinomial(n, w, size=size, rng=rng, return_next_rng=True)
 
 
-def _means(params: Parameters, size: TensorVariable) -> tuple[TensorVariable, Sequence[TensorLike]]:
+def _means(
+    params: Parameters, w: TensorVariable, size: TensorVariable
+) -> tuple[TensorVariable, Sequence[TensorLike]]:
     """The means, and the shape of a draw."""
-    means = params["exposure"][..., None] * _mixture(params)
+    means = params["exposure"][..., None] * w
     return means, (*(size if size.type.shape[0] else ()), means.shape[-1])
 
 
@@ -141,8 +163,8 @@ class MixturePoissonRV(_CountMixtureRV):
     _print_name = (name, f"\\operatorname{{{name}}}")
 
     @staticmethod
-    def draw(params: Parameters, size: TensorVariable, rng: Variable) -> _Draw:
-        means, shape = _means(params, size)
+    def draw(params: Parameters, w: TensorVariable, size: TensorVariable, rng: Variable) -> _Draw:
+        means, shape = _means(params, w, size)
         return poisson(means, size=shape, rng=rng, return_next_rng=True)
 
 
@@ -151,8 +173,8 @@ class MixtureNegativeBinomialRV(_CountMixtureRV):
     _print_name = (name, f"\\operatorname{{{name}}}")
 
     @staticmethod
-    def draw(params: Parameters, size: TensorVariable, rng: Variable) -> _Draw:
-        (means, shape), phi = _means(params, size), params["dispersion"]
+    def draw(params: Parameters, w: TensorVariable, size: TensorVariable, rng: Variable) -> _Draw:
+        (means, shape), phi = _means(params, w, size), params["dispersion"]
         rng, noise = gamma(1 / phi, scale=phi, size=shape, rng=rng, return_next_rng=True)
         return poisson(means * noise, rng=rng, return_next_rng=True)
 
@@ -162,7 +184,7 @@ def _expected_counts(
     op: _CountMixtureRV, rv: TensorVariable, rng: Variable, size: Variable, *given: TensorVariable
 ) -> TensorVariable:
     params, depth = dict(zip(op.param_names, given, strict=True)), given[0]
-    w = _mixture(params)
+    w = _mixture(params, op.normalize)
     point = pt.floor(depth[..., None] * w)
     if "n" in params:  # the rest goes to the likeliest feature, since others may be impossible
         is_likeliest = pt.eq(pt.arange(w.shape[-1]), w.argmax(axis=-1, keepdims=True))
@@ -186,7 +208,7 @@ def _without_shared_axes(value: TensorVariable, second_length: TensorLike) -> Te
     return value[0, 0] if value.type.shape[1] == 1 else value[0]
 
 
-def _logp_of_rows(arrays: Parameters, device: str) -> list[TensorVariable]:
+def _logp_of_rows(arrays: Parameters, op: _CountMixtureRV) -> list[TensorVariable]:
     """The fused op on the counts and parameters, each with one batch axis, of length 1 if shared.
 
     Each row's reads and number of kept cells follow, and whether its dispersion is positive, if
@@ -206,12 +228,14 @@ def _logp_of_rows(arrays: Parameters, device: str) -> list[TensorVariable]:
     if "exposure" in arrays:
         given["exposure"] = _expand(arrays["exposure"], 0, samples).astype(weights.dtype)
     mask = _expand(arrays["mask"], 0, samples) if "mask" in arrays else None
-    logp, terms, fixed_dispersion = build_likelihood(counts, mask, given, device)
+    logp, terms, fixed_dispersion = build_likelihood(
+        counts, mask, given, op.device, normalize=op.normalize
+    )
     results = [logp, terms[:, READS], terms[:, KEPT]]
     return [*results, terms[:, POSITIVE] > 0] if fixed_dispersion else results
 
 
-def _logp_of_batch(arrays: Parameters, device: str) -> list[TensorVariable]:
+def _logp_of_batch(arrays: Parameters, op: _CountMixtureRV) -> list[TensorVariable]:
     """`_logp_of_rows`, for any number of batch axes."""
     core_ndims = {name: 1 if name == "counts" else len(_CORE_AXES[name]) for name in arrays}
     batch_ndim = max(array.ndim - core_ndims[name] for name, array in arrays.items())
@@ -226,9 +250,9 @@ def _logp_of_batch(arrays: Parameters, device: str) -> list[TensorVariable]:
     if outer := batch_ndim if row_by_row else batch_ndim - 1:
         rows = {n: pt.tensor(dtype=a.dtype, shape=a.type.shape[outer:]) for n, a in arrays.items()}
         batches = {rows[name]: array for name, array in arrays.items()}
-        results = vectorize_graph(_logp_of_rows(rows, device), batches)
+        results = vectorize_graph(_logp_of_rows(rows, op), batches)
     else:
-        results = _logp_of_rows(arrays, device)
+        results = _logp_of_rows(arrays, op)
     return [result[..., 0] if row_by_row else result for result in results]
 
 
@@ -269,7 +293,7 @@ def _logp(
     if _may_hold_nan(counts):
         is_present = ~pt.isnan(counts)
         arrays["mask"] = is_present & params["mask"] if "mask" in params else is_present
-    logp, reads, kept, *is_positive = _logp_of_batch(arrays, op.device)
+    logp, reads, kept, *is_positive = _logp_of_batch(arrays, op)
     if not rv_size_is_none(size) and size.type.shape[0] and 1 in logp.type.shape:
         logp = pt.broadcast_arrays(logp, pt.empty(size))[0]
 
@@ -281,7 +305,7 @@ def _logp(
         if "mask" in arrays:  # missing cells may hold any number of reads
             unseen = pt.where(kept < counts.shape[-1], pt.minimum(unseen, 0), unseen)
         logp = pt.where(abs(unseen) <= tolerance, logp, -np.inf)
-    conditions = _conditions(params)
+    conditions = _conditions(params, op.normalize)
     if is_positive:
         conditions["dispersion > 0"] = is_positive[0]
     return check_parameters(logp, *conditions.values(), msg=", ".join(conditions))

@@ -75,6 +75,7 @@ class _CountMixture(Discrete):
         mask: TensorLike | None,
         device: str | None,
         options: Mapping[str, object],
+        normalize: bool = True,
     ) -> TensorVariable:
         """`given` starts with the depth, which is n or the exposure."""
         if "offset" in given:
@@ -91,7 +92,7 @@ class _CountMixture(Discrete):
                     f"{layout_text(axes)}."
                 )
         padded = [pt.atleast_Nd(x, n=_PADDED_RANKS.get(name, 0)) for name, x in params.items()]
-        options = {"dtype": "int64", **options}
+        options = {"dtype": "int64", **options, "normalize": bool(normalize)}
         return super().dist(padded, names=tuple(params), device=resolve_device(device), **options)
 
 
@@ -155,6 +156,11 @@ class MixtureMultinomial(_CountMixture):
         device: str | None = None,
         **kwargs: object,
     ) -> TensorVariable:
+        if not kwargs.get("normalize", True):
+            raise ValueError(
+                "normalize=False has no multinomial form. Use bo.MixturePoisson or "
+                "bo.MixtureNegativeBinomial."
+            )
         sources = arguments.profile_arguments(offset, profiles, latents, basis)
         return cls._dist({"n": n, "weights": weights} | sources, mask, device, kwargs)
 
@@ -169,6 +175,9 @@ class MixturePoisson(_CountMixture):
     ----------
     exposure : () or (S,)
         Each sample's expected total count, over all features.
+    normalize : bool
+        False puts `exp` in the softmax's place, so that nothing need sum to one: without latents
+        the means are `exposure * weights @ profiles`. The exposure is then just a factor.
 
     Examples
     --------
@@ -195,11 +204,13 @@ class MixturePoisson(_CountMixture):
         *,
         profiles: TensorLike | None = None,
         mask: TensorLike | None = None,
+        normalize: bool = True,
         device: str | None = None,
         **kwargs: object,
     ) -> TensorVariable:
         sources = arguments.profile_arguments(offset, profiles, latents, basis)
-        return cls._dist({"exposure": exposure, "weights": weights} | sources, mask, device, kwargs)
+        given = {"exposure": exposure, "weights": weights}
+        return cls._dist(given | sources, mask, device, kwargs, normalize)
 
 
 class MixtureNegativeBinomial(_CountMixture):
@@ -215,6 +226,9 @@ class MixtureNegativeBinomial(_CountMixture):
         Each sample's expected total count, over all features.
     dispersion : (), (G,) or (S, G)
         Positive; the reciprocal of `pm.NegativeBinomial`'s `alpha`.
+    normalize : bool
+        False puts `exp` in the softmax's place, so that nothing need sum to one: without latents
+        the means are `exposure * weights @ profiles`. The exposure is then just a factor.
 
     Examples
     --------
@@ -242,9 +256,10 @@ class MixtureNegativeBinomial(_CountMixture):
         *,
         profiles: TensorLike | None = None,
         mask: TensorLike | None = None,
+        normalize: bool = True,
         device: str | None = None,
         **kwargs: object,
     ) -> TensorVariable:
         given = {"exposure": exposure, "dispersion": dispersion, "weights": weights}
         sources = arguments.profile_arguments(offset, profiles, latents, basis)
-        return cls._dist(given | sources, mask, device, kwargs)
+        return cls._dist(given | sources, mask, device, kwargs, normalize)

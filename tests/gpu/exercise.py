@@ -49,13 +49,14 @@ def ops(device):
     for case in TYPICAL:
         check_case(case, PYTHON, device=device)
     TakeRows(device=device, ndim=2, dtype="float64").check_device(("float64", "float64"))
-    for layout in (
-        {"basis": 3, "offset": 1, "dispersion": 1},
-        {"offset": 3, "profiles": True, "mask": True},
+    for layout, normalize in (
+        ({"basis": 3, "offset": 1, "dispersion": 1}, True),
+        ({"offset": 3, "profiles": True, "mask": True}, True),
+        ({"dispersion": 2}, False),
     ):
         data = problem(2, 2, 5, rank=2, **layout)
         free = {name: variable(name, data[name]) for name in data if name not in ("counts", "mask")}
-        logp = bo.ops.mixture_logp(**data | free, device=device).sum()
+        logp = bo.ops.mixture_logp(**data | free, normalize=normalize, device=device).sum()
         gradients = pytensor.grad(logp, [*free.values()])
         pytensor.function([*free.values()], gradients, mode=PYTHON)(*map(data.get, free))
     amplitudes = variable("amplitudes", np.ones((2, 2, 3)))

@@ -15,27 +15,27 @@ from bayesops.ops.mixture.gpu import _SOURCE, POOL_BYTES
 from tests.gpu.tools import cost_of, forget_steps
 from tests.mixture import reference
 from tests.mixture.driver import PARAMETERS, likelihood
-from tests.mixture.reference import problem
+from tests.mixture.reference import problem, unnormalized_problem
 from tests.ops.driver import PYTHON, assert_close
 
 pytestmark = pytest.mark.slow
 
 
 @cache
-def compiled(device, layout, log_jacobian, wanted):
+def compiled(device, layout, log_jacobian, wanted, normalize):
     inputs = {name: pt.tensor(name, dtype=dtype, shape=(None,) * n) for name, n, dtype in layout}
-    logp = likelihood(**inputs, log_jacobian=log_jacobian, device=device)
+    logp = likelihood(**inputs, log_jacobian=log_jacobian, device=device, normalize=normalize)
     cotangent = logp.type("cotangent")
     gradients = pytensor.grad(None, [inputs[n] for n in wanted], known_grads={logp: cotangent})
     mode = PYTHON.including("bayesops_one_pass")
     return pytensor.function([*inputs.values(), cotangent], [logp, *gradients], mode=mode)
 
 
-def evaluate(device, data, log_jacobian=False, wanted=None):
+def evaluate(device, data, log_jacobian=False, wanted=None, normalize=True):
     layout = tuple((name, array.ndim, array.dtype.name) for name, array in data.items())
     wanted = wanted or tuple(name for name in data if name in PARAMETERS)
     cotangent = np.cos(np.arange(len(data["counts"]))).astype(data["weights"].dtype)
-    results = compiled(device, layout, log_jacobian, wanted)(*data.values(), cotangent)
+    results = compiled(device, layout, log_jacobian, wanted, normalize)(*data.values(), cotangent)
     return dict(zip(("logp", *wanted), results, strict=True))
 
 
@@ -65,6 +65,37 @@ def test_every_layout(device, noise, log_jacobian, **shape):
     if data["counts"].size:
         expected = reference.logp(**data, log_jacobian=log_jacobian)
         assert_same({"logp": results["logp"]}, {"logp": expected})
+
+
+@settings(max_examples=40)
+@given(
+    samples=st.sampled_from([1, 2, 37]),
+    sources=st.sampled_from([1, 2, 5]),
+    genes=st.sampled_from([1, 33, 1900]),
+    rank=st.sampled_from([0, 3, 45]),
+    offset=st.integers(2, 3),
+    noise=st.sampled_from([{"poisson": True}, {"dispersion": 0}, {"dispersion": 2}]),
+    profiles=st.booleans(),
+    mask=st.booleans(),
+    scale=st.sampled_from([1.0, 1e-150, 1e100]),
+)
+def test_without_normalising(device, noise, scale, **shape):
+    """The scale leaves the first sample's means as they are, but sends it by logarithms."""
+    data = unnormalized_problem(**shape, **noise)
+    data["weights"][0] *= scale
+    data["exposure"][0] /= scale
+    results, on_cpu = (evaluate(where, data, normalize=False) for where in (device, "cpu"))
+    assert_same(results, on_cpu)
+    assert_same({"logp": results["logp"]}, {"logp": reference.logp(**data, normalize=False)})
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("f8", 1e-10), ("f4", 1e-4)])
+@pytest.mark.parametrize("noise", [{"poisson": True}, {"dispersion": 1}])
+def test_unnormalised_means_that_overflow(device, noise, dtype, tolerance):
+    data = unnormalized_problem(3, 2, 9, offset=3, **noise)
+    data["offset"][1, 0, :2] = 800
+    results = evaluate(device, {k: a.astype(dtype) for k, a in data.items()}, normalize=False)
+    assert_same(results, evaluate("cpu", data, normalize=False), tolerance)
 
 
 @pytest.mark.parametrize(

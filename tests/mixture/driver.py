@@ -13,32 +13,32 @@ PYTHON = "FAST_COMPILE"
 PARAMETERS = ("weights", "offset", "profiles", "latents", "basis", "dispersion", "exposure")
 
 
-def likelihood(counts, mask=None, log_jacobian=False, device="cpu", **parameters):
+def likelihood(counts, mask=None, log_jacobian=False, device="cpu", normalize=True, **parameters):
     """`mixture_logp`, where an exposure without a dispersion makes the counts Poisson."""
     if "exposure" in parameters and "dispersion" not in parameters:
         counts, mask = (x if x is None else pt.as_tensor(x) for x in (counts, mask))
-        return build_likelihood(counts, mask, parameters, device, log_jacobian).logp
+        return build_likelihood(counts, mask, parameters, device, log_jacobian, normalize).logp
     options = {"mask": mask, "log_jacobian": log_jacobian, "device": device}
-    return bo.ops.mixture_logp(counts, **parameters, **options)
+    return bo.ops.mixture_logp(counts, **parameters, **options, normalize=normalize)
 
 
 @cache
-def _compiled(layout, mode, log_jacobian):
+def _compiled(layout, mode, log_jacobian, normalize):
     variables = {name: pt.tensor(name, dtype=dtype, shape=(None,) * n) for name, n, dtype in layout}
-    logp = likelihood(**variables, log_jacobian=log_jacobian)
+    logp = likelihood(**variables, log_jacobian=log_jacobian, normalize=normalize)
     cotangent, free = logp.type(), [variables[name] for name in PARAMETERS if name in variables]
     gradients = pytensor.grad(None, free, known_grads={logp: cotangent})
     return pytensor.function([*variables.values(), cotangent], [logp, *gradients], mode=mode)
 
 
-def evaluate(data, cotangent=None, mode=PYTHON, log_jacobian=False):
+def evaluate(data, cotangent=None, mode=PYTHON, log_jacobian=False, normalize=True):
     """The value under "logp", and each gradient under its argument's name."""
     free = [name for name in PARAMETERS if name in data]
     data = {name: np.asarray(data[name]) for name in ("counts", "mask", *free) if name in data}
     layout = tuple((name, array.ndim, array.dtype.name) for name, array in data.items())
     if cotangent is None:
         cotangent = np.ones(len(data["weights"]), data["weights"].dtype)
-    outputs = _compiled(layout, mode, log_jacobian)(*data.values(), cotangent)
+    outputs = _compiled(layout, mode, log_jacobian, normalize)(*data.values(), cotangent)
     return dict(zip(["logp", *free], map(np.asarray, outputs), strict=True))
 
 

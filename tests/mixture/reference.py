@@ -10,12 +10,15 @@ from scipy.special import loggamma, softmax, xlogy
 STEP = 1e-30
 
 
-def mixture(weights, offset=None, latents=None, basis=None, profiles=None):
+def mixture(weights, offset=None, latents=None, basis=None, profiles=None, normalize=True):
     logits = np.zeros(profiles.shape) if offset is None else offset
     logits = np.broadcast_to(logits, (*weights.shape, logits.shape[-1]))
     if latents is not None:
         basis = np.broadcast_to(basis, (weights.shape[-1], *basis.shape[-2:]))
         logits = logits + np.einsum("...jk,jkg->...jg", latents, basis)
+    if not normalize:
+        rates = np.exp(logits) * (1 if profiles is None else profiles)
+        return np.einsum("...j,...jg->...g", weights, rates)
     p = np.exp(logits - logits.real.max(-1, keepdims=True)) * (1 if profiles is None else profiles)
     return np.einsum("...j,...jg->...g", weights, p / p.sum(-1, keepdims=True))
 
@@ -25,7 +28,7 @@ def logp(counts, dispersion=None, exposure=None, log_jacobian=False, mask=None, 
     w = conditional = mixture(**sources)
     kept = np.ones(counts.shape, bool) if mask is None else mask
     counts = np.where(kept, counts, 0)
-    if mask is not None:
+    if mask is not None and sources.get("normalize", True):
         conditional = w / ((w * kept).sum(-1) + ~kept.any(-1))[..., None]
     mean = (counts.sum(-1) if exposure is None else exposure)[..., None] * w
     if dispersion is not None:
@@ -52,9 +55,9 @@ def gradient(data, name, cotangent, **options):
     return np.reshape(slopes, data[name].shape)
 
 
-def precise_logp(counts, weights, offset, dispersion=None, exposure=None):
+def precise_logp(counts, weights, offset, dispersion=None, exposure=None, normalize=True):
     """One sample, in the working precision of mpmath."""
-    normalisers = [mp.fsum(map(mp.exp, row)) for row in offset]
+    normalisers = [mp.fsum(map(mp.exp, row)) if normalize else 1 for row in offset]
     total = mp.loggamma(mp.fsum(counts) + 1) if dispersion is None else 0
     for g, count in enumerate(map(mp.mpf, counts)):
         w = mp.fsum(
@@ -111,4 +114,17 @@ def problem(
         data["mask"] = rng.random((samples, genes)) < 0.7
         data["mask"][2:3] = False
         data["counts"][~data["mask"]] = np.nan
+    return data
+
+
+def unnormalized_problem(*shape, **layout):
+    """For `normalize=False`. All sources but the first have zero weights, and lack features."""
+    data = problem(*shape, **layout)
+    data["weights"] *= 7
+    data["weights"][::2, 1::2] = 0
+    data["exposure"] /= max(data["counts"].shape[1], 1)
+    if "profiles" in data:
+        data["profiles"] *= 30
+    elif data["offset"].ndim > 1:
+        data["offset"][..., 1:, 1::3] = -np.inf
     return data

@@ -17,9 +17,9 @@ from bayesops._cpu.simd import (
     total,
     vectors_for,
 )
-from bayesops._cpu.special import fast_exp
 from bayesops.ops.mixture.layout import GROUP, TILE, Block, at, stage
 from bayesops.ops.mixture.products import add_dots
+from bayesops.ops.mixture.profiles import finite_exp
 
 _PANEL = 64  # genes; so many of each profile, or of each sample's u, stay in the first-level cache
 
@@ -48,19 +48,27 @@ def read_profiles(profiles: np.ndarray, block: Block) -> None:
 
 
 @stage
-def read_offset(offset: np.ndarray, block: Block) -> None:
-    """Fill `common` with exp(offset - its largest entry), and `totals`."""
-    register, _, wide = vectors_for(block.u)
+def _peak(offset: np.ndarray, source: int, block: Block) -> float:
+    register = vectors_for(block.u)[0]
+    peaks = full(-np.inf, register)
+    for g in range(0, offset.shape[2], len(register)):
+        peaks = _larger(peaks, load_padded(offset, (0, source, g), register, -np.inf))
+    store_whole(block.tile, 0, peaks)
+    peak = block.tile[0]
+    for lane in range(1, len(register)):
+        peak = max(peak, block.tile[lane])
+    return peak
+
+
+@stage
+def read_offset(offset: np.ndarray, block: Block, normalize: bool) -> None:
+    """Fill `common` with exp(offset), over its largest entry if it is normalised, and `totals`."""
+    wide = vectors_for(block.u)[2]
     for j in range(len(block.profiles)):
-        source, peaks, running = at(offset, 1, j), full(-np.inf, register), wide
-        for g in range(0, offset.shape[2], len(register)):
-            peaks = _larger(peaks, load_padded(offset, (0, source, g), register, -np.inf))
-        store_whole(block.tile, 0, peaks)
-        peak = block.tile[0]
-        for lane in range(1, len(register)):
-            peak = max(peak, block.tile[lane])
+        source, running = at(offset, 1, j), wide
+        peak = _peak(offset, source, block) if normalize else 0.0
         for g in range(0, block.common.shape[1], len(wide)):
-            profile = fast_exp(load_padded(offset, (0, source, g), wide, -np.inf) - peak)
+            profile = finite_exp(load_padded(offset, (0, source, g), wide, -np.inf) - peak)
             store_whole(block.common, (j, g), profile)
             running += profile
         block.totals[j, 0] = total(running)

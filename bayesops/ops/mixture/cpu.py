@@ -37,6 +37,7 @@ from bayesops.ops.mixture.layout import (
     Problem,
     Results,
     at,
+    divisor,
     limits_for,
     profile_row,
     stage,
@@ -91,13 +92,14 @@ def _sample(
     """Sample s's logp, from its profiles and gains in place i of the block."""
     (are_positive, dispersion_sum), limits = dispersions, limits_for(block.u)
     row, terms = profile_row(problem, i), problem.terms[s]
-    possible, in_range, weight_sum = terms[FACTORIALS] != -np.inf, True, 0.0
+    possible, in_range, w_sum = terms[FACTORIALS] != -np.inf, True, 0.0
     for j in range(len(block.profiles)):
-        weight = problem.weights[s, j]
+        weight, total = problem.weights[s, j], block.totals[j, row]
         possible &= not weight < 0
-        in_range &= 1 / limits.widest_total < block.totals[j, row] < limits.widest_total
-        weight_sum += weight
-    in_range &= weight_sum < limits.largest
+        in_range &= weight < limits.largest and total < limits.widest_total
+        in_range &= total > 1 / limits.widest_total or not problem.normalize
+        w_sum += weight if problem.normalize else weight * total
+    in_range &= w_sum < limits.largest
     if problem.noise != MULTINOMIAL:
         possible &= are_positive and not problem.exposure[s] < 0
         in_range &= dispersion_sum < limits.largest
@@ -106,7 +108,7 @@ def _sample(
     if not possible:
         return -np.inf
 
-    logp = noise.mixture_terms(problem, block, s, i, weight_sum)
+    logp = noise.mixture_terms(problem, block, s, i, w_sum)
     block.in_range[i] = in_range and not math.isnan(logp)
     if block.in_range[i] and block.u.itemsize == 4:
         return logp + terms[SATURATED]
@@ -124,17 +126,17 @@ def _sample(
 @stage
 def _finish_partials(problem: Problem, block: Block, out: Results, s: int, i: int) -> None:
     """From the `dots`: the partials of the weights and the exposure, and the baselines."""
-    scale, row, u_dot_w = problem.cotangent[s], profile_row(problem, i), 0.0
+    scale, u_dot_w = problem.cotangent[s], 0.0
     # The deviance lowers u by the reads. That is the true u only if a mask renormalises w.
     is_lowered = block.u.itemsize == 4 and problem.noise == MULTINOMIAL and not problem.is_masked
     lowered_by = problem.terms[s, READS] if is_lowered else 0.0
     for j in range(len(block.profiles)):
-        slope = block.dots[i, j] / block.totals[j, row]
+        slope = block.dots[i, j] / divisor(problem, block, j, i)
         u_dot_w += slope * problem.weights[s, j]
         if problem.wanted & WEIGHTS:
             out.weights[s, j] = scale * (slope + lowered_by)
         block.gain[j, i] *= scale
-        block.baseline[j, i] = block.gain[j, i] * slope
+        block.baseline[j, i] = block.gain[j, i] * slope if problem.normalize else 0.0
     if problem.wanted & EXPOSURE:
         # The mean is exposure times w, but the log-determinant depends on w alone. It adds 1 for
         # each gene to u . w, unless a mask renormalises w.
@@ -213,8 +215,8 @@ def _block(
         _own_profiles(problem, block, first, count)
     for i in range(count):
         for j in range(len(block.profiles)):
-            total = block.totals[j, profile_row(problem, i)]
-            block.gain[j, i], block.dots[i, j] = problem.weights[first + i, j] / total, 0.0
+            block.gain[j, i] = problem.weights[first + i, j] / divisor(problem, block, j, i)
+            block.dots[i, j] = 0.0
     if problem.by_products:
         common.mix(block, count)
     for i in range(count):
@@ -279,7 +281,7 @@ def _allocate_block(problem: Problem, samples: int) -> Block:
         dispersion_table=_aligned((1, gammas.TABLE_ROWS, table_length), like)[0],
         dispersion_slope=_aligned((1, 1, padded), like)[0, 0],
         tile=_aligned((1, 1, noise.TILE_SCRATCH), like)[0, 0],
-        logs=np.empty((sources + 1, genes)),
+        logs=np.empty((sources + 2, genes)),
         log_totals=np.empty(sources),
         ranks=np.zeros(max(len(problem.basis), 1), np.int64),  # an absent basis has rank 0
     )
@@ -322,7 +324,7 @@ def _evaluate(problem: Problem, given_chunk: int) -> Results:
     if problem.common_profiles and problem.takes_profiles:
         common.read_profiles(problem.profiles, block)
     elif problem.common_profiles:
-        common.read_offset(problem.offset, block)
+        common.read_offset(problem.offset, block, problem.normalize)
 
     dispersion_shape = (len(problem.dispersion), genes) if wanted & DISPERSION else (0, 0)
     out = Results(
@@ -392,6 +394,7 @@ def likelihood_kernel(precision: str) -> Kernel:
         needs_gammas: bool,
         log_jacobian: bool,
         takes_profiles: bool,
+        normalize: bool,
         chunk: int,
     ) -> tuple[np.ndarray, ...]:
         """The partials, each of which has a bit in `wanted`, and then logp.
@@ -423,6 +426,7 @@ def likelihood_kernel(precision: str) -> Kernel:
             needs_gammas=needs_gammas,
             log_jacobian=log_jacobian,
             takes_profiles=takes_profiles,
+            normalize=normalize,
             is_masked=len(mask) > 0,
             common_profiles=common_profiles,
             by_products=by_products,

@@ -14,7 +14,7 @@ from pytensor.tensor import TensorVariable
 
 from bayesops.ops.mixture.layout import MULTINOMIAL, POISSON
 
-_STIRLING_FROM = 1e3
+_STIRLING_FROM = 1e3  # from here on, the first term that the series leaves out is under 1e-18
 
 
 class _Mixture(NamedTuple):
@@ -34,38 +34,45 @@ def _peak(logs: TensorVariable, ignored: TensorVariable, axis: int) -> TensorVar
     return disconnected_grad(pt.where(pt.isneginf(peak), 0, peak))
 
 
-def _mix_logits(weights: TensorVariable, logits: TensorVariable) -> _Mixture:
+def _mix_logits(weights: TensorVariable, logits: TensorVariable, normalize: bool) -> _Mixture:
     lacking, weights = pt.isneginf(logits), weights[:, :, None]
-    finite = pt.where(lacking, 0, logits - disconnected_grad(logits.max(axis=-1, keepdims=True)))
-    log_p = finite - pt.log(pt.where(lacking, 0, pt.exp(finite)).sum(axis=-1, keepdims=True))
+    log_p = pt.where(lacking, 0, logits)
+    if normalize:
+        log_p = pt.where(lacking, 0, logits - disconnected_grad(logits.max(axis=-1, keepdims=True)))
+        log_p -= pt.log(pt.where(lacking, 0, pt.exp(log_p)).sum(axis=-1, keepdims=True))
     peak = _peak(log_p, lacking | (weights <= 0), axis=1)
     relative = pt.where(lacking, 0, _finite_exp(log_p - peak))
     return _Mixture(peak[:, 0], (weights * relative).sum(axis=1))
 
 
 def _mix_profiles(
-    weights: TensorVariable, profiles: TensorVariable, latent_logits: TensorVariable | None
+    weights: TensorVariable,
+    profiles: TensorVariable,
+    latent_logits: TensorVariable | None,
+    normalize: bool,
 ) -> _Mixture:
     if latent_logits is None:
-        p = profiles / profiles.sum(axis=-1, keepdims=True)
+        p = profiles / profiles.sum(axis=-1, keepdims=True) if normalize else profiles
         is_one_matrix = p.type.shape[0] == 1 and p.type.shape[1] != 1
         w = weights @ p[0] if is_one_matrix else (weights[:, :, None] * p).sum(axis=1)
         return _Mixture(pt.zeros((1, 1), w.dtype), w)
     lacking, weights = profiles <= 0, weights[:, :, None]
-    shifted = latent_logits - _peak(latent_logits, lacking, axis=-1)
-    log_ratio = shifted - pt.log((profiles * _finite_exp(shifted)).sum(axis=-1, keepdims=True))
+    log_ratio = latent_logits  # of p to the profile
+    if normalize:
+        log_ratio -= _peak(latent_logits, lacking, axis=-1)
+        log_ratio -= pt.log((profiles * _finite_exp(log_ratio)).sum(axis=-1, keepdims=True))
     peak = _peak(log_ratio, lacking | (weights <= 0), axis=1)
     return _Mixture(peak[:, 0], (weights * profiles * _finite_exp(log_ratio - peak)).sum(axis=1))
 
 
-def _mix(given: Mapping[str, TensorVariable]) -> _Mixture:
+def _mix(given: Mapping[str, TensorVariable], normalize: bool) -> _Mixture:
     latent_logits = None
     if "latents" in given:
         latent_logits = (given["latents"].transpose(1, 0, 2) @ given["basis"]).transpose(1, 0, 2)
     if "profiles" in given:
-        return _mix_profiles(given["weights"], given["profiles"], latent_logits)
+        return _mix_profiles(given["weights"], given["profiles"], latent_logits, normalize)
     logits = given["offset"] if latent_logits is None else given["offset"] + latent_logits
-    return _mix_logits(given["weights"], logits)
+    return _mix_logits(given["weights"], logits, normalize)
 
 
 def _kept(values: TensorVariable, mask: TensorVariable | None) -> TensorVariable:
@@ -100,7 +107,9 @@ def _terms_of_the_mean(
     return _log_rising(1 / dispersion, counts) - (counts + 1 / dispersion) * pt.log1p(x)
 
 
-def plain_logp(given: Mapping[str, TensorVariable], log_jacobian: bool) -> TensorVariable:
+def plain_logp(
+    given: Mapping[str, TensorVariable], log_jacobian: bool, normalize: bool
+) -> TensorVariable:
     """Takes those of the Op's inputs that are present, each at its highest rank."""
     weights, mask, dtype = given["weights"], given.get("mask"), given["weights"].dtype
     if 0 in given["counts"].type.shape:
@@ -110,7 +119,7 @@ def plain_logp(given: Mapping[str, TensorVariable], log_jacobian: bool) -> Tenso
     if "profiles" in given:
         invalid |= (given["profiles"] < 0).any(axis=(1, 2))
     counts = disconnected_grad(pt.maximum(counts, 0).astype(dtype))
-    w = _mix(given)
+    w = _mix(given, normalize)
     absent = w.relative <= 0
     log_w = w.peak + pt.log(pt.where(absent, 1, w.relative))
     log_conditional = log_w if mask is None else log_w - _log_kept_share(w, mask)

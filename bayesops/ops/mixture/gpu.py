@@ -34,7 +34,8 @@ _MOST_SCRATCH_BYTES = 2**30  # each chain has its own
 
 def _adapt_example(op: OnePass, arrays: list[np.ndarray], rng: np.random.Generator) -> None:
     inputs = dict(zip(INPUTS, arrays, strict=False))
-    inputs["latents"][:1] += 200  # so that one sample goes by logarithms
+    # One sample goes by logarithms. Unnormalised, its huge means would hide the others' errors.
+    inputs["latents"][:1] += 200 if op.normalize else -2000
     inputs["counts"] = counts = rng.poisson(3.0, inputs["counts"].shape).astype(float)
     inputs["mask"] = mask = rng.random(inputs["mask"].shape) < 0.8
     fixed = inputs["dispersion"] if op.fixed_dispersion else np.empty((0, 0))
@@ -151,7 +152,7 @@ class _Evaluation:
             self.rank * genes * (op.basis_ndim == 3),
             *(genes * (op.dispersion_ndim == 2), bool(op.dispersion_ndim)),
             *(_COUNT_KINDS[inputs["counts"].dtype], op.log_jacobian, op.takes_profiles),
-            self.columns,
+            *(op.normalize, self.columns),
         )
 
     def _sums_for(self, name: str) -> Array | None:
@@ -180,7 +181,7 @@ class _Evaluation:
                 groups_for(samples * self.sources * self.columns),
                 *(inputs["weights"], self.exposure, inputs["terms"], inputs.get("cotangent")),
                 *(*moments, troubled, *results, first, samples, self.sources, self.columns),
-                *(self.tiles, self.op.log_jacobian, self.op.is_masked),
+                *(self.tiles, self.op.log_jacobian, self.op.is_masked, self.op.normalize),
             )
             if self.tiles > 1 and (self.from_logits or {"offset", "dispersion"} & {*self.wanted}):
                 launch(_PULL_BACK)

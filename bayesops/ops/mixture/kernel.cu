@@ -9,6 +9,9 @@
 // shared memory, one launch runs all three. Otherwise each is a launch that computes e afresh, and
 // the cotangent's two terms are added apart, so that the counts are still read only once.
 //
+// Without `normalize`, gain_j is the weight and the cotangent has no slope_j. Z then only tells
+// whether a sample is in range.
+//
 // With a mask, the multinomial and the log-determinant use w / W, where W is the sum of w over the
 // kept cells: see masks.py. The first phase then also sums e over those cells.
 //
@@ -193,10 +196,10 @@ KERNEL likelihood(GLOBAL const real* weights, GLOBAL const real* offset, GLOBAL 
                   GLOBAL double* by_dispersion, GLOBAL real* by_logits, i64 first, i64 samples,
                   i64 block, i64 source_count, i64 genes, i64 rank, i64 offset_sample,
                   i64 offset_source, i64 basis_source, i64 dispersion_sample, i64 dispersion_gene,
-                  i64 count_kind, i64 log_jacobian, i64 takes_profiles, i64 column_count,
-                  GLOBAL const i64* troubled, GLOBAL double* kept_totals, GLOBAL double* totals,
-                  GLOBAL double* dots, GLOBAL double* sums, i64 span_length, i64 tile_count,
-                  i64 phases) {
+                  i64 count_kind, i64 log_jacobian, i64 takes_profiles, i64 normalize,
+                  i64 column_count, GLOBAL const i64* troubled, GLOBAL double* kept_totals,
+                  GLOBAL double* totals, GLOBAL double* dots, GLOBAL double* sums, i64 span_length,
+                  i64 tile_count, i64 phases) {
     SHARED double scratch[SCRATCH];
     SHARED real e[POOL_BYTES / sizeof(real)];
     // A 64-bit division is a slow call that spills registers.
@@ -216,12 +219,12 @@ KERNEL likelihood(GLOBAL const real* weights, GLOBAL const real* offset, GLOBAL 
 
     // Whether this launch adds the term with u, and the term with the slopes.
     bool adds_u = (phases & SLOPES) && (phases & PULL_BACK || !by_logits);
-    const bool adds_slopes = phases & PULL_BACK;
+    const bool adds_slopes = normalize && (phases & PULL_BACK);
     if (phases == PULL_BACK) {
         // The last launch may have added part of a troubled sample, so the block starts again.
         adds_u = by_logits;
         for (i64 s = begin; s < end; s++) adds_u = adds_u || troubled[s];
-        if (!adds_u && !by_offset) return;
+        if (!adds_u && !(by_offset && adds_slopes)) return;
     }
 
     for (i64 s = begin; s < end; s++) {
@@ -261,10 +264,11 @@ KERNEL likelihood(GLOBAL const real* weights, GLOBAL const real* offset, GLOBAL 
         for (int j = THREAD; j < sources; j += GROUP) {
             const double total = over_tiles(totals + moments + j * columns, tiles, width);
             const double weight = weights[sample * sources + j];
-            gain[j] = (real)(weight / total);
+            gain[j] = (real)(normalize ? weight / total : weight);
             if (kept_totals)
                 share += weight / total * over_tiles(kept_totals + s * tiles * sources + j, tiles, sources);
-            if (!(weight >= 0 && weight < LARGEST && total > 1 / WIDEST_TOTAL && total < WIDEST_TOTAL))
+            const bool in_range = normalize ? total > 1 / WIDEST_TOTAL : weight * total < LARGEST;
+            if (!(in_range && weight >= 0 && weight < LARGEST && total < WIDEST_TOTAL))
                 logp = NOT_A_NUMBER;
         }
         if (kept_totals) share = group_total(scratch, share);
@@ -343,7 +347,7 @@ KERNEL finish(GLOBAL const real* weights, GLOBAL const real* exposure, GLOBAL co
               GLOBAL const double* sums, GLOBAL i64* troubled, GLOBAL real* out,
               GLOBAL real* by_weights, GLOBAL real* by_latents, GLOBAL real* by_exposure,
               i64 first, i64 samples, i64 sources, i64 columns, i64 tiles, i64 log_jacobian,
-              i64 is_masked) {
+              i64 is_masked, i64 normalize) {
     const int width = sources * columns;
     FOR_EACH(i, samples * width) {
         const i64 s = i / width, sample = first + s;
@@ -365,7 +369,8 @@ KERNEL finish(GLOBAL const real* weights, GLOBAL const real* exposure, GLOBAL co
         }
         if (!dots) continue;
         const i64 moments = s * tiles * width + j * columns, source = sample * sources + j;
-        const double scale = cotangent[sample], total = over_tiles(totals + moments, tiles, width);
+        const double scale = cotangent[sample];
+        const double total = normalize ? over_tiles(totals + moments, tiles, width) : 1;
         const double slope = over_tiles(dots + moments, tiles, width) / total;
         if (at == 0 && by_exposure) {
             const double residual = over_tiles(sums + s * tiles * SUMS + BY_EXPOSURE, tiles, SUMS);
@@ -374,8 +379,8 @@ KERNEL finish(GLOBAL const real* weights, GLOBAL const real* exposure, GLOBAL co
         if (k < 0 && by_weights)
             by_weights[source] = (real)(scale * (is_lowered ? slope + known[READS] : slope));
         if (k >= 0) {
-            const double along = over_tiles(dots + moments + k + 1, tiles, width) -
-                                 slope * over_tiles(totals + moments + k + 1, tiles, width);
+            double along = over_tiles(dots + moments + k + 1, tiles, width);
+            if (normalize) along -= slope * over_tiles(totals + moments + k + 1, tiles, width);
             by_latents[source * (columns - 1) + k] = (real)(scale * weights[source] / total * along);
         }
     }
@@ -396,7 +401,7 @@ FUNCTION double not_steeper(double x) { return x > STEEPEST ? STEEPEST : x < -ST
 
 // The troubled samples, or all if `troubled` is null, in float64 and with a group for each block.
 // It keeps u as a numerator and the logarithm of a divisor, so that neither overflows. The divisor
-// is w where there are reads.
+// is w where there are reads, or where w is above one.
 KERNEL in_log_space(GLOBAL const real* weights, GLOBAL const real* offset,
                     GLOBAL const real* latents, GLOBAL const real* basis,
                     GLOBAL const real* products, GLOBAL const real* dispersion,
@@ -406,8 +411,9 @@ KERNEL in_log_space(GLOBAL const real* weights, GLOBAL const real* offset,
                     i64 first, i64 samples, i64 block, i64 sources, i64 genes, i64 rank,
                     i64 offset_sample, i64 offset_source, i64 basis_source, i64 dispersion_sample,
                     i64 dispersion_gene, i64 count_kind, i64 log_jacobian, i64 takes_profiles,
-                    i64 columns, GLOBAL const i64* troubled, GLOBAL double* work, GLOBAL real* out,
-                    GLOBAL real* by_weights, GLOBAL real* by_latents, GLOBAL real* by_exposure) {
+                    i64 normalize, i64 columns, GLOBAL const i64* troubled, GLOBAL double* work,
+                    GLOBAL real* out, GLOBAL real* by_weights, GLOBAL real* by_latents,
+                    GLOBAL real* by_exposure) {
     SHARED double scratch[SCRATCH];
     GLOBAL double* profiles = work + GROUP_INDEX * (PROFILE * sources + ROWS * genes);
     GLOBAL double* rows = profiles + PROFILE * sources;
@@ -443,8 +449,8 @@ KERNEL in_log_space(GLOBAL const real* weights, GLOBAL const real* offset,
             total = group_sum(scratch, total);
             possible = possible && !(weights[sample * sources + j] < 0);
             if (THREAD == 0) {
-                profiles[j * PROFILE + PEAK] = peak;
-                profiles[j * PROFILE + LOG_TOTAL] = log(total);
+                profiles[j * PROFILE + PEAK] = normalize ? peak : 0;
+                profiles[j * PROFILE + LOG_TOTAL] = normalize ? log(total) : 0;
                 profiles[j * PROFILE + LOG_WEIGHT] = log((double)weights[sample * sources + j]);
             }
         }
@@ -501,13 +507,13 @@ KERNEL in_log_space(GLOBAL const real* weights, GLOBAL const real* offset,
                     rows[ROW * genes + g] = r * (r * (up - along_r) + residual);
                 }
             } else {
-                const double mean = exposure ? depth * exp(log_w) : 0;
+                const double mean = exposure ? exp(log_w + log(depth)) : 0;
                 term += (c != 0 ? c * (log_w + log(depth)) : 0) - mean;
                 residual -= mean;
             }
             logp += log_jacobian ? term + log_w : term;
-            along_depth += depth == 0 ? -exp(log_w) : residual / depth;
-            if (c * damping + log_jacobian != 0) {
+            along_depth += depth == 0 ? -finite_exp(log_w) : residual / depth;
+            if (c * damping + log_jacobian != 0 || log_w > 0) {
                 const double lowered_by = power != 0 ? power * exp(log_w - log_share) : 0;
                 rows[NUMERATORS * genes + g] = residual + log_jacobian - lowered_by;
             } else {
@@ -518,7 +524,7 @@ KERNEL in_log_space(GLOBAL const real* weights, GLOBAL const real* offset,
         logp = group_total(scratch, logp) + known[FACTORIALS] - power * log_share;
         if (NOISE == KNOWN_GAMMAS) logp += known[GAMMAS];
         if (log_jacobian) logp += log(fmax(known[KEPT], 1.0)) / 2;
-        possible = group_max(scratch, !possible) == 0 && logp != -INF;
+        possible = group_max(scratch, !possible) == 0 && (real)logp != -INF;
         along_depth = group_sum(scratch, along_depth);
         const double scale = possible && cotangent ? cotangent[sample] : 0;
         if (THREAD == 0) {
@@ -538,11 +544,12 @@ KERNEL in_log_space(GLOBAL const real* weights, GLOBAL const real* offset,
             slope = not_steeper(group_total(scratch, slope));
             if (by_weights && THREAD == 0)
                 by_weights[sample * sources + j] = (real)(scale == 0 ? 0 : scale * slope);
+            if (!normalize) slope = 0;
             const double gain = scale == 0 ? 0 : scale * weights[sample * sources + j];
             const i64 offset_row = ((offset_sample ? sample : GROUP_INDEX) * sources + j) * genes;
             EACH_GENE(g) {
                 LOGIT(j, g)
-                const double direct = rows[ROW * genes + g] - slope * exp(LOG_SHARE(z, j));
+                const double direct = rows[ROW * genes + g] - slope * finite_exp(LOG_SHARE(z, j));
                 const double value = rows[ROW * genes + g] = gain == 0 ? 0 : gain * direct;
                 if (by_offset && takes_profiles && gain != 0) {
                     const double log_ratio = LOG_SHARE(latent, j);  // of p to the given profile

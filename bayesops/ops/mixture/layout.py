@@ -35,16 +35,16 @@ TERMS = 6
 TILE = 512  # genes that a stage finishes while they are in the first-level cache
 PAIR = 2 * REGISTER  # lanes for loops that need many registers
 GROUP = 4  # samples whose products share registers
-BLAS_ABOVE_RANK = 40
+BLAS_ABOVE_RANK = 40  # BLAS repacks its factors, which only a high rank repays
 PRODUCTS_FROM_SOURCES = 4  # with this many common profiles, a block is mixed as one product
-_MOST_CHUNKS = 32
+_MOST_CHUNKS = 32  # on threads, each chunk has its own copy of the shared partials
 
 
 class Limits(NamedTuple):
     """Inside these, nothing in the vector path overflows or loses digits to underflow."""
 
     least_scale: float  # of an exposure, or of the share of w that a mask keeps
-    largest: float  # weight, exposure or dispersion
+    largest: float  # weight, sum of w, exposure or dispersion
     widest_total: float  # of a source's exp(logits), and its reciprocal
     steepest: float  # u; a larger one means reads where sources may have underflowed
     floor: float  # added to w, so that a zero count at w = 0 needs no special case
@@ -80,6 +80,7 @@ class Problem(NamedTuple):
     needs_gammas: bool  # or else the terms have them
     log_jacobian: bool
     takes_profiles: bool  # in place of an offset
+    normalize: bool  # whether each source is divided by its total
     is_masked: bool
     common_profiles: bool  # every sample has the same profiles
     by_products: bool  # and there are many of them
@@ -101,7 +102,8 @@ class Block(NamedTuple):
     """Scratch for a few samples. Rows of genes are padded to whole vectors, with profiles of zero.
 
     w is the sum over j of gain[j] * profiles[j], where a gain is a weight over its profile's total.
-    The partial of source j's logits is profiles[j] * (gain[j] * u - baseline[j]).
+    The partial of source j's logits is profiles[j] * (gain[j] * u - baseline[j]). Without
+    `normalize` a gain is the weight itself, and the baseline is zero.
     """
 
     profiles: np.ndarray  # (J, samples or 1, G): exp(logits)
@@ -117,7 +119,7 @@ class Block(NamedTuple):
     dispersion_table: np.ndarray  # (rows of gammas.py, G)
     dispersion_slope: np.ndarray  # (G,): dispersion times the partial's mean-dependent part
     tile: np.ndarray  # what noise.py keeps of one tile
-    logs: np.ndarray  # (J + 1, G), for the log-space path
+    logs: np.ndarray  # (J + 2, G), for the log-space path
     log_totals: np.ndarray  # (J,), likewise
     ranks: np.ndarray  # of each basis, without the rows of zeros that pad it
 
@@ -132,6 +134,12 @@ def at(array: np.ndarray, axis: int, index: int) -> int:
 def profile_row(problem: Problem, i: int) -> int:
     """Where a block keeps the profiles of the sample in place i."""
     return 0 if problem.common_profiles else i
+
+
+@stage
+def divisor(problem: Problem, block: Block, j: int, i: int) -> float:
+    """What source j's exp(logits) are divided by, for the sample in place i."""
+    return block.totals[j, profile_row(problem, i)] if problem.normalize else 1.0
 
 
 def samples_per_chunk(samples: int, sources: int, rank: int) -> int:

@@ -1,6 +1,7 @@
 """The slow path, for a sample whose probabilities leave the range of the vector path.
 
-It keeps log p and log w, and writes the derivative of logp with respect to w as
+It keeps log p, log w and the log of the damping, and writes the derivative of logp with respect
+to w as
 
     u = (c damping + jacobian) / w  -  exposure damping  -  power / W
 
@@ -32,10 +33,11 @@ from bayesops.ops.mixture.layout import (
 from bayesops.ops.mixture.masks import conditioning_power
 
 _LARGEST_EXPONENT = 680.0  # leaves room for a factor of 1e12 reads
+_DAMPING, _MIXTURE = -2, -1  # the rows of `Block.logs` after those of the sources
 
 
 class _Sample(NamedTuple):
-    exposure: float
+    log_exposure: float
     power: float
     log_share: float  # log W
 
@@ -71,8 +73,8 @@ def _latent_logit(problem: Problem, s: int, j: int, g: int) -> float:
 def _fill_logs(problem: Problem, block: Block, s: int) -> bool:
     """Fill `logs` with each source's log p, then log w. False if a profile is negative."""
     logs, given = block.logs, problem.profiles if problem.takes_profiles else problem.offset
-    logs[-1] = -np.inf
-    for j in range(len(logs) - 1):
+    logs[_MIXTURE] = -np.inf
+    for j in range(problem.weights.shape[1]):
         peak, total = -np.inf, 0.0
         for g in range(logs.shape[1]):
             entry = np.float64(given[at(given, 0, s), at(given, 1, j), g])
@@ -81,29 +83,28 @@ def _fill_logs(problem: Problem, block: Block, s: int) -> bool:
             offset = math.log(entry) if problem.takes_profiles else entry
             logs[j, g] = offset + _latent_logit(problem, s, j, g)
             peak = max(peak, logs[j, g])
-        for logit in logs[j]:
-            total += math.exp(logit - peak)
+        if problem.normalize:
+            for logit in logs[j]:
+                total += math.exp(logit - peak)
+        else:
+            peak, total = 0.0, 1.0
         log_total, log_weight = math.log(total), math.log(np.float64(problem.weights[s, j]))
         block.log_totals[j] = peak + log_total
         for g in range(logs.shape[1]):
             logs[j, g] = (logs[j, g] - peak) - log_total
-            logs[-1, g] = _log_add(logs[-1, g], log_weight + logs[j, g])
+            logs[_MIXTURE, g] = _log_add(logs[_MIXTURE, g], log_weight + logs[j, g])
     return True
 
 
 @stage
-def _noise_terms(
-    problem: Problem, block: Block, s: int, i: int, exposure: float
-) -> tuple[float, float]:
-    """The sum of the cells' terms, and its slope along the exposure. Leaves the damping in u."""
-    damping, genes = block.u[i], problem.counts.shape[1]
+def _noise_terms(problem: Problem, block: Block, s: int, exposure: float) -> tuple[float, float]:
+    """The sum of the cells' terms, and its slope along the exposure. Fills the damping's row."""
     logp, damped_reads, damped_mixture = 0.0, 0.0, 0.0
-    damping[:] = 0.0
-    for g in range(genes):
+    for g in range(problem.counts.shape[1]):
         block.dispersion_slope[g] = 0.0
         if not _is_kept(problem, s, g):
             continue
-        c, log_w = problem.counts[s, g], block.logs[-1, g]
+        c, log_w = problem.counts[s, g], block.logs[_MIXTURE, g]
         per_read, log1p_x = log_w, 0.0  # x is mean * dispersion
         if problem.noise == POISSON:
             per_read = log_w + math.log(exposure)
@@ -116,9 +117,9 @@ def _noise_terms(
             if problem.wanted & DISPERSION:
                 by_mean = (log1p_x - math.exp(per_read)) / phi
                 block.dispersion_slope[g] = by_mean + c * math.exp(-log1p_x)
-        damping[g] = math.exp(-log1p_x)
-        damped_reads += c * damping[g]
-        damped_mixture += math.exp(log_w - log1p_x)
+        block.logs[_DAMPING, g] = -log1p_x
+        damped_reads += c * math.exp(-log1p_x)
+        damped_mixture += _finite_exp(log_w - log1p_x)
         if c != 0:
             logp += c * per_read
         if problem.log_jacobian:
@@ -130,16 +131,16 @@ def _noise_terms(
 
 @stage
 def _u_times(
-    problem: Problem, block: Block, sample: _Sample, s: int, i: int, g: int, log_factor: float
+    problem: Problem, block: Block, sample: _Sample, s: int, g: int, log_factor: float
 ) -> float:
     """u at one gene, times a factor. Either alone might leave the range of float64."""
     if not _is_kept(problem, s, g):
         return 0.0
-    damping = np.float64(block.u[i, g])
-    reads = damping * problem.counts[s, g] + problem.log_jacobian
-    product = -sample.exposure * damping * _finite_exp(log_factor)
+    log_damping = block.logs[_DAMPING, g]
+    reads = math.exp(log_damping) * problem.counts[s, g] + problem.log_jacobian
+    product = -_finite_exp(sample.log_exposure + log_damping + log_factor)
     if reads != 0:
-        product += reads * _finite_exp(log_factor - block.logs[-1, g])
+        product += reads * _finite_exp(log_factor - block.logs[_MIXTURE, g])
     if sample.power != 0:
         product -= sample.power * _finite_exp(log_factor - sample.log_share)
     return product
@@ -153,14 +154,15 @@ def _source_partials(
     log_weight = math.log(np.float64(problem.weights[s, j]))
     by_weight, baseline = 0.0, 0.0
     for g in range(len(log_p)):
-        by_weight += _u_times(problem, block, sample, s, i, g, log_p[g])
-        baseline += _u_times(problem, block, sample, s, i, g, log_weight + log_p[g])
+        by_weight += _u_times(problem, block, sample, s, g, log_p[g])
+        if problem.normalize:
+            baseline += _u_times(problem, block, sample, s, g, log_weight + log_p[g])
     if problem.wanted & WEIGHTS:
         out.weights[s, j] = scale * by_weight if scale else 0.0
 
     for g in range(len(log_p)):
-        direct = _u_times(problem, block, sample, s, i, g, log_weight + log_p[g])
-        by_logit = scale * (direct - math.exp(log_p[g]) * baseline)
+        direct = _u_times(problem, block, sample, s, g, log_weight + log_p[g])
+        by_logit = scale * (direct - _finite_exp(log_p[g]) * baseline)
         if not problem.common_profiles:
             block.profiles[j, i, g] = by_logit
         if not problem.wanted & OFFSET:
@@ -168,7 +170,7 @@ def _source_partials(
         place = at(out.offset, 0, s), at(out.offset, 1, j), g
         if problem.takes_profiles:
             log_ratio = _latent_logit(problem, s, j, g) - block.log_totals[j]  # of p to the profile
-            direct = _u_times(problem, block, sample, s, i, g, log_weight + log_ratio)
+            direct = _u_times(problem, block, sample, s, g, log_weight + log_ratio)
             out.offset[place] += scale * (direct - _finite_exp(log_ratio) * baseline)
         elif problem.common_profiles:
             out.offset[place] += by_logit
@@ -184,19 +186,21 @@ def mixture_terms_in_log_space(
     if not _fill_logs(problem, block, s):
         return -np.inf
     exposure = 0.0 if problem.noise == MULTINOMIAL else np.float64(problem.exposure[s])
-    logp, by_exposure = _noise_terms(problem, block, s, i, exposure)
-    if logp == -np.inf:
-        return logp
+    logp, by_exposure = _noise_terms(problem, block, s, exposure)
+    if logp < -np.finfo(block.u.dtype).max:
+        return -np.inf
     power, log_share = conditioning_power(problem, s), -np.inf
     if power != 0:
         for g in range(problem.counts.shape[1]):
             if _is_kept(problem, s, g):
-                log_share = _log_add(log_share, block.logs[-1, g])
+                log_share = _log_add(log_share, block.logs[_MIXTURE, g])
         logp -= power * log_share
 
     if problem.wanted & EXPOSURE:
         out.exposure[s] = problem.cotangent[s] * by_exposure
     if problem.wanted:
+        block.u[i] = 0.0  # the vector path may have left infinities, which later stages would read
+        sample = _Sample(math.log(exposure), power, log_share)
         for j in range(problem.weights.shape[1]):
-            _source_partials(problem, block, out, _Sample(exposure, power, log_share), s, i, j)
+            _source_partials(problem, block, out, sample, s, i, j)
     return logp

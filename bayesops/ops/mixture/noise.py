@@ -271,11 +271,11 @@ _noise_tile = by_precision(_double_tile, _single_tile)
 
 
 @stage
-def _scale(problem: Problem, block: Block, s: int, i: int, weight_sum: float) -> _Scale:
+def _scale(problem: Problem, block: Block, s: int, i: int, w_sum: float) -> _Scale:
     by_deviance, reads = block.u.itemsize == 4, problem.terms[s, READS]
     depth = reads if problem.noise == MULTINOMIAL else np.float64(problem.exposure[s])
     subtracts_means = problem.noise == POISSON and not by_deviance  # a deviance has them already
-    power, share = masks.conditioning_power(problem, s), weight_sum
+    power, share = masks.conditioning_power(problem, s), w_sum
     if power != 0 or (problem.is_masked and subtracts_means):
         share = masks.kept_share(problem, block, s, i)
 
@@ -304,12 +304,12 @@ def _add_dots(problem: Problem, block: Block, i: int, start: int, stop: int) -> 
 
 
 @stage
-def mixture_terms(problem: Problem, block: Block, s: int, i: int, weight_sum: float) -> float:
+def mixture_terms(problem: Problem, block: Block, s: int, i: int, w_sum: float) -> float:
     """The part of logp that depends on the mixture, for sample s in place i of the block.
 
     Leaves u, and its `dots` unless they go by products. NaN asks for the log-space path.
     """
-    scale, genes = _scale(problem, block, s, i, weight_sum), block.u.shape[1]
+    scale, genes = _scale(problem, block, s, i, w_sum), block.u.shape[1]
     logp, steepness = scale.logp, 0.0
     for start in range(0, genes, TILE):
         _fill_tile(problem, block, s, i, start)

@@ -49,6 +49,7 @@ def mixture_logp(
     log_jacobian: bool = False,
     profiles: TensorLike | None = None,
     mask: TensorLike | None = None,
+    normalize: bool = True,
     device: str | None = None,
 ) -> TensorVariable:
     """Log-likelihood of each sample's counts under a mixture of sources.
@@ -64,7 +65,7 @@ def mixture_logp(
         Non-negative; they need not be whole numbers. A SciPy sparse matrix is made dense. The
         masked cells of a NumPy masked array are left out.
     weights : (S, J)
-        Rows on the simplex. Exact zeros are allowed.
+        Rows on the simplex, unless `normalize` is False. Exact zeros are allowed.
     offset : (G,), (J, G) or (S, J, G)
         The sources' log probabilities, up to a constant; `-inf` means that the source lacks the
         feature. Pass either this or `profiles`.
@@ -76,7 +77,8 @@ def mixture_logp(
         Makes the counts negative binomial, with mean `exposure * w` and variance
         `mean + dispersion * mean**2`. Without it they are multinomial.
     exposure : (S,), optional
-        Only with `dispersion`. Defaults to each row's total over the cells that are kept.
+        Only with `dispersion`. Defaults to each row's total over the cells that are kept, or to
+        one if `normalize` is False.
     log_jacobian : bool
         Add `sum_g log w[s, g] + log(G) / 2`, the log-determinant of the map from
         orthonormal log-ratio coordinates to the simplex.
@@ -86,6 +88,9 @@ def mixture_logp(
     mask : (S, G) of bool, optional
         False cells are left out, whatever they hold. The multinomial and the log-determinant are
         then those of `w` renormalised over the cells that remain.
+    normalize : bool
+        False puts `exp` in the softmax's place, so that neither the sources nor the weights need
+        sum to one. It needs a `dispersion`, and does not go with `log_jacobian`.
     device : str, optional
         "cpu", "cuda[:n]" or "opencl[:n]".
 
@@ -120,6 +125,16 @@ def mixture_logp(
             "exposure applies to the negative binomial only: pass a dispersion, or drop exposure. "
             "For Poisson counts, use bo.MixturePoisson."
         )
+    if not normalize and dispersion is None:
+        raise ValueError(
+            "normalize=False has no multinomial form: pass a dispersion. For Poisson counts, use "
+            "bo.MixturePoisson."
+        )
+    if not normalize and log_jacobian:
+        raise ValueError(
+            "log_jacobian is that of a map to the simplex, and with normalize=False the mixture is "
+            "not on it. Drop one of the two."
+        )
     if dispersion is not None:
         given["dispersion"] = dispersion
     if exposure is not None:
@@ -127,7 +142,8 @@ def mixture_logp(
     if offset is not None:
         arguments.warn_of_probabilities(offset)
     counts, mask = arguments.counts_and_mask(counts, mask)
-    return build_likelihood(counts, mask, given, resolve_device(device), bool(log_jacobian)).logp
+    device = resolve_device(device)
+    return build_likelihood(counts, mask, given, device, bool(log_jacobian), bool(normalize)).logp
 
 
 class Likelihood(NamedTuple):
@@ -142,6 +158,7 @@ def build_likelihood(
     parameters: Mapping[str, TensorLike],
     device: str,
     log_jacobian: bool = False,
+    normalize: bool = True,
 ) -> Likelihood:
     """`parameters` are those of `mixture_logp`. An exposure alone makes the counts Poisson."""
     given = dict(zip(parameters, as_floats(*parameters.values()), strict=True))
@@ -159,7 +176,8 @@ def build_likelihood(
     is_fixed = dispersion is not None and source_of(dispersion) is not Source.PARAMETER
     terms = data_terms(counts, mask, dispersion if is_fixed else None, noise, dtype == "float32")
     if noise == NEGATIVE_BINOMIAL and "exposure" not in given:
-        given["exposure"] = terms[:, READS].astype(dtype)
+        reads = terms[:, READS].astype(dtype)
+        given["exposure"] = reads if normalize else pt.ones_like(reads)
     op = MixtureLogp(
         device=device,
         dtype=dtype,
@@ -171,6 +189,7 @@ def build_likelihood(
         dispersion_ndim=None if dispersion is None else dispersion.ndim,
         fixed_dispersion=is_fixed,
         log_jacobian=log_jacobian,
+        normalize=normalize,
     )
     given["terms"] = terms
     inputs = [
@@ -195,6 +214,7 @@ class OnePass(FusedOp):
     dispersion_ndim: int | None
     fixed_dispersion: bool  # whether the data's terms include those of the dispersion
     log_jacobian: bool
+    normalize: bool
 
     def partials(self) -> list[str]:
         """The PARAMETERS whose partials it computes."""
@@ -211,7 +231,8 @@ class OnePass(FusedOp):
 
     def _options(self) -> tuple[int, ...]:
         wanted = sum(1 << PARAMETERS.index(name) for name in self.partials())
-        return wanted, self.noise, self.needs_gammas(), self.log_jacobian, self.takes_profiles
+        flags = self.needs_gammas(), self.log_jacobian, self.takes_profiles, self.normalize
+        return wanted, self.noise, *flags
 
     def _missing_cotangent(self) -> list[np.ndarray]:
         """The kernel always takes one, so the value alone passes an empty array."""
@@ -254,7 +275,7 @@ class MixtureLogp(OnePass, DifferentiableOp):
     """
 
     __props__ = (
-        *("device", "dtype", "noise", "takes_profiles", "is_masked"),
+        *("device", "dtype", "noise", "takes_profiles", "normalize", "is_masked"),
         *("offset_ndim", "basis_ndim", "dispersion_ndim", "fixed_dispersion", "log_jacobian"),
     )
     differentiable_inputs = len(PARAMETERS)
@@ -290,7 +311,7 @@ class MixtureLogp(OnePass, DifferentiableOp):
     def formula(self, *inputs: TensorVariable) -> list[TensorVariable]:
         ranks = self._ranks()
         given = {name: x for name, x in zip(ranks, inputs, strict=False) if ranks[name] is not None}
-        return [plain_logp(given, self.log_jacobian)]
+        return [plain_logp(given, self.log_jacobian, self.normalize)]
 
     def gradient_type(self) -> type[GradientOp]:
         return MixtureGradient

@@ -21,7 +21,8 @@ def logarithms(profiles: np.ndarray, out: np.ndarray) -> None:
 
 
 @lanewise
-def _finite_exp(x: Lanes) -> Lanes:
+def finite_exp(x: Lanes) -> Lanes:
+    """Capped just short of overflow, so that its product with zero is zero."""
     return special.fast_exp(x.at_most(88.0 if x.is_single else 709.0))
 
 
@@ -38,5 +39,5 @@ def add_partial(problem: Problem, block: Block, out: np.ndarray, s: int, i: int)
                 for k in range(block.ranks[b]):
                     loading = load(problem.basis, (b, k, g), zero)
                     product = fma(loading, block.latents[j, i, k], product)
-                slope *= _finite_exp(product)
+                slope *= finite_exp(product)
             store(out, (sample, source, g), load(out, (sample, source, g), zero) + slope)
