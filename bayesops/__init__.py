@@ -2,10 +2,6 @@
 
 import lazy_loader
 
-from bayesops import _caches
-
-_caches.move_unwritable_caches()
-
 # The public names are those in __init__.pyi. They load on first use, so that the command line
 # answers without importing PyMC.
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -1,15 +1,9 @@
-"""Folders for compiled code, ours and other libraries', and cache files that may be damaged.
-
-`import bayesops` runs this module, so it imports nothing heavy.
-"""
+"""Our cache folders, and cache files that may be damaged."""
 
 import atexit
-import configparser
 import hashlib
 import logging
 import os
-import re
-import shlex
 import shutil
 import stat
 import sys
@@ -21,22 +15,21 @@ from pathlib import Path
 
 import platformdirs
 
-_CHECKSUM_LENGTH = 64
+_CHECKSUM_LENGTH = 64  # SHA-256, in hexadecimal
 
-# It has a level of its own, since the command silences the package's logger.
 _log = logging.getLogger(__name__)
-_log.setLevel(logging.WARNING)
 
 
 def cache_folder(name: str) -> Path:
     """A writable folder of the user's own: in their cache, or else a temporary one."""
     root = Path(os.environ.get("BAYESOPS_CACHE_DIR") or platformdirs.user_cache_dir("bayesops"))
-    folder = (root if _is_writable(root / name) else _temporary_root()) / name
+    has_no_home = root.parts[:1] == ("~",)
+    folder = (_temporary_root() if has_no_home or not is_writable(root / name) else root) / name
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     return folder
 
 
-def _is_writable(folder: Path) -> bool:
+def is_writable(folder: Path) -> bool:
     """Try it: permissions say nothing of a full disk or a spent quota."""
     folder = folder.absolute()
     nearest = next((path for path in (folder, *folder.parents) if os.path.lexists(path)), folder)
@@ -77,63 +70,6 @@ def _lasting_temporary_root() -> Path | None:
     return root if private and status.st_uid == os.getuid() else None
 
 
-def move_unwritable_caches() -> None:
-    """Give a `cache_folder` to each library that could not write to its own."""
-    if os.path.expanduser("~") == "~":  # a container's user may have no home at all
-        os.environ["HOME"] = str(_temporary_root())
-    caches, settings = platformdirs.user_cache_path(), platformdirs.user_config_path()
-    for variable, library, defaults in (
-        ("NUMBA_CACHE_DIR", "numba", [caches]),
-        ("MPLCONFIGDIR", "matplotlib", [caches, settings]),
-        ("POCL_CACHE_DIR", "pocl", [caches]),
-    ):
-        chosen = os.environ.get(variable)
-        folders = [Path(chosen)] if chosen else [default / library for default in defaults]
-        if not all(map(_is_writable, folders)):
-            os.environ[variable] = str(cache_folder(library))
-    compiledir = _pytensor_compiledir()
-    if compiledir and not _is_writable(compiledir / "numba"):
-        _move_pytensor_compiledir(cache_folder("pytensor"))
-
-
-def _pytensor_compiledir() -> Path | None:
-    """PyTensor's `base_compiledir`, or None if a settings file that it has yet to read has one."""
-    if pytensor := sys.modules.get("pytensor"):
-        return pytensor.config.base_compiledir
-    if flags := re.findall(r"base_compiledir=([^,]*)", os.environ.get("PYTENSOR_FLAGS", "")):
-        return Path(flags[-1].strip("'\" ")).expanduser()
-    on_windows = sys.platform == "win32"
-    usual = ["~/.pytensorrc", "~/.pytensorrc.txt"] if on_windows else ["~/.pytensorrc"]
-    files = os.environ["PYTENSORRC"].split(os.pathsep) if "PYTENSORRC" in os.environ else usual
-    settings = configparser.RawConfigParser()
-    settings.read(map(os.path.expanduser, files))
-    if settings.has_option("global", "base_compiledir"):
-        return None
-    if on_windows and "LOCALAPPDATA" in os.environ:
-        return Path(os.environ["LOCALAPPDATA"], "PyTensor")
-    return Path.home() / ".pytensor"
-
-
-def bypass_c_cache() -> None:
-    """Keep PyTensor, which is yet to be imported, away from its C modules.
-
-    It loads one even for an interpreted graph, and crashes if that is damaged. The command needs
-    none, but a program that imports bayesops may.
-    """
-    _add_pytensor_flag("cxx=")
-
-
-def _add_pytensor_flag(flag: str) -> None:
-    os.environ["PYTENSOR_FLAGS"] = f"{os.environ.get('PYTENSOR_FLAGS', '')},{flag}".lstrip(",")
-
-
-def _move_pytensor_compiledir(folder: Path) -> None:
-    _add_pytensor_flag(f"base_compiledir={shlex.quote(str(folder))}")
-    if pytensor := sys.modules.get("pytensor"):
-        # PyTensor fixes this setting on import, but does not use it until it first compiles.
-        vars(type(pytensor.config))["base_compiledir"].val = folder
-
-
 def write_cached(path: Path, content: bytes) -> None:
     """Write a whole cache file or none, with a checksum at its end. A failure costs only time."""
     partial = path.with_name(f"{uuid.uuid4().hex}.tmp")
@@ -141,7 +77,7 @@ def write_cached(path: Path, content: bytes) -> None:
         partial.write_bytes(content + _checksum(content))
         os.replace(partial, path)
     except OSError as error:
-        report_unsaved(path.parent, error.strerror)
+        _report_unsaved(path.parent, error.strerror)
     finally:
         with suppress(OSError):
             partial.unlink()
@@ -158,7 +94,7 @@ def read_cached(path: Path) -> bytes | None:
 
 
 @cache
-def report_unsaved(folder: Path, reason: str | None) -> None:
+def _report_unsaved(folder: Path, reason: str | None) -> None:
     _log.warning(
         f"Note: Compiled code cannot be kept in {folder} ({reason}), so the next run compiles it "
         "again."

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import bayesops
-from bayesops import _caches
+from bayesops._command_caches import set_up_caches
 from bayesops._errors import InputError
 from bayesops._version import __version__
 
@@ -277,15 +277,14 @@ def _interrupt(signal_number: int, frame: FrameType | None) -> None:
 
 def main() -> None:
     """Exit with 0 when done, 2 for bad input, and 1 for any other failure."""
-    from bayesops._gpu.device import DeviceError
-
-    _caches.bypass_c_cache()
     gc.set_threshold(100_000, 20, 20)  # imports and compiling make millions of lasting objects
     logging.getLogger("bayesops").setLevel(logging.ERROR)  # the summary repeats the notes
+    logging.getLogger("bayesops._caches").setLevel(logging.WARNING)  # but not these
+    set_up_caches()
     signal.signal(signal.SIGTERM, _interrupt)  # so that a half-written folder is removed
     try:
         _commands()
-    except (InputError, DeviceError, OSError, MemoryError) as error:
+    except (InputError, bayesops.DeviceError, OSError, MemoryError) as error:
         click.echo(
             f"Error: {_OUT_OF_MEMORY if isinstance(error, MemoryError) else error}", err=True
         )

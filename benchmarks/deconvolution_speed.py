@@ -20,8 +20,8 @@ import pytensor.tensor as pt
 
 import bayesops as bo
 from bayesops.deconvolution.inference.pilot.with_samples import fit_pilot
-from bayesops.deconvolution.inference.posterior import calibration, graphs
-from bayesops.deconvolution.inference.posterior.compiled import CompiledDensity
+from bayesops.deconvolution.inference.posterior import calibration
+from bayesops.deconvolution.inference.posterior.compiled import CompiledDensity, count_terms
 from bayesops.deconvolution.inference.posterior.target import numpy_target
 from bayesops.deconvolution.inputs.cohort import assemble
 from bayesops.deconvolution.inputs.design import make_design
@@ -53,7 +53,7 @@ def step() -> None:
     specification = fit_pilot(make_design(assemble(counts, sheet, None, None), 600), None)
     model = build_model(specification, "cpu", likelihood=_plain_likelihood)
     # PyMC's default settings, so that the peer has fast-math.
-    logp = model.logp(graphs.count_terms(model))
+    logp = model.logp(count_terms(model))
     inputs = [model.rvs_to_values[model[name]] for name in COUNT_VARIABLES]
     function = pm.compile(inputs, [logp, *pt.grad(logp, inputs)], trust_input=True)
 

@@ -6,7 +6,6 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
@@ -19,38 +18,33 @@ PACKAGE = Path(_caches.__file__).parents[1]
 
 linux_folders = pytest.mark.skipif(sys.platform != "linux", reason="it sets HOME and XDG's folders")
 
-# A kernel of ours, and a function in Numba's own cache, where PyTensor keeps its graphs.
 COMPILE = """
-import numba
 from bayesops._cpu.jit import kernel
 
 @kernel
 def ours(x):
     return x + 1
-
-@numba.njit(cache=True)
-def theirs(x):
-    return x + 2
 """
 COMPILE_AFTER_DAMAGE = """
 from pathlib import Path
 import code_to_cache, importlib
 
 def compiled():
-    functions = importlib.reload(code_to_cache).ours, code_to_cache.theirs
-    assert [function(1) for function in functions] == [2, 3]
-    return sum(len(function.stats.cache_misses) for function in functions)
+    function = importlib.reload(code_to_cache).ours
+    assert function(1) == 2
+    return len(function.stats.cache_misses)
 
 print(compiled(), compiled())
-for pattern, damage in [
-    ("*.nb?", lambda content: b""),
-    ("*.nb?", lambda content: content[: len(content) // 2]),
-    ("*.nbc", lambda content: content[:200] + bytes(50) + content[250:]),
+for damage in [
+    lambda content: b"",
+    lambda content: content[: len(content) // 2],
+    lambda content: content[:200] + bytes(50) + content[250:],
 ]:
-    for path in Path("__pycache__").glob(pattern):
+    for path in Path("__pycache__").glob("*.nbc"):
         path.write_bytes(damage(path.read_bytes()))
     print(compiled(), compiled())
 """
+AS_THE_COMMAND = "from bayesops._command_caches import set_up_caches; set_up_caches()"
 
 
 @pytest.fixture
@@ -83,54 +77,63 @@ def run(tmp_path):
 
 def test_damaged_code_is_compiled_again_and_replaced(run, tmp_path):
     process = run(COMPILE_AFTER_DAMAGE, HOME=tmp_path)
-    assert process.stdout.splitlines() == ["2 0"] * 4
+    assert process.stdout.splitlines() == ["1 0"] * 4
     assert not process.stderr
 
 
 @linux_folders
-@pytest.mark.parametrize("imports", ["bayesops, numba, pytensor", "numba, pytensor, bayesops"])
-def test_a_read_only_install_and_home_use_a_temporary_cache(run, tmp_path, imports):
+def test_kernels_of_a_read_only_install_and_home_use_a_temporary_cache(run, tmp_path):
     (tmp_path / "__pycache__").touch()
-    process = run(f"""
-import {imports}, code_to_cache, matplotlib
-from pytensor.link.numba.cache import NUMBA_CACHE_PATH
-print(code_to_cache.ours.stats.cache_path, NUMBA_CACHE_PATH, matplotlib.get_cachedir(), sep="\\n")
-""")
+    script = "from code_to_cache import ours; print(ours(1), len(ours.stats.cache_misses))"
+    first, second = run(script), run(script)
+    assert (first.stdout, second.stdout) == ("2 1\n", "2 0\n")
     [root] = (tmp_path / "temporary").glob("bayesops-*")
-    assert [root in Path(line).parents for line in process.stdout.splitlines()] == [True] * 3
-    [note] = process.stderr.splitlines()
+    [note] = first.stderr.splitlines()
     assert str(root) in note and "BAYESOPS_CACHE_DIR" in note
 
 
-def test_pytensor_s_c_modules_can_be_bypassed(run, tmp_path):
+@linux_folders
+@pytest.mark.slow
+def test_the_command_runs_in_a_read_only_home(run, tmp_path):
     script = """
-from bayesops._caches import bypass_c_cache
-bypass_c_cache()
+import sys
+from bayesops.cli import main
+sys.argv[1:] = "demo --quiet --draws 10 --tune 10 --chains 1 -o result".split()
+main()
+"""
+    process = run(script)
+    assert (tmp_path / "result/report.html").exists()
+    assert process.stderr.count("BAYESOPS_CACHE_DIR") == 1
+
+
+@linux_folders
+def test_the_command_needs_none_of_pytensor_s_caches(run, tmp_path):
+    (tmp_path / "settings").write_text(f"[global]\nbase_compiledir = {tmp_path}/file/compiled")
+    script = f"""
+{AS_THE_COMMAND}
 import pytensor, pytensor.tensor as pt
 damaged = pytensor.config.compiledir / "lazylinker_ext"
 damaged.mkdir()
 (damaged / "__init__.py").write_text("_vers")
 x = pt.dscalar()
-print(pytensor.function([x], x + 1, mode="FAST_COMPILE")(1))
+print([pytensor.function([x], x + 1, mode=mode)(1).item() for mode in ("FAST_COMPILE", "NUMBA")])
 """
-    process = run(script, HOME=tmp_path, PYTENSOR_FLAGS="base_compiledir=compiled")
-    assert (process.stdout, process.stderr) == ("2.0\n", "")
+    process = run(script, HOME=tmp_path, PYTENSORRC=tmp_path / "settings")
+    assert (process.stdout, process.stderr) == ("[2.0, 2.0]\n", "")
+    assert not list(tmp_path.rglob("*.nbi"))
 
 
 @linux_folders
-def test_only_what_cannot_be_written_moves_and_to_the_folder_given(run, tmp_path):
-    (tmp_path / "settings").write_text("[global]\nbase_compiledir = /scratch/%(USER)s")
+def test_the_command_moves_only_what_cannot_be_written_and_to_the_folder_given(run, tmp_path):
     process = run(
-        "import bayesops, json, os; print(json.dumps(dict(os.environ)))",
+        f"{AS_THE_COMMAND}; import json, os; print(json.dumps(dict(os.environ)))",
         BAYESOPS_CACHE_DIR=tmp_path / "given",
         MPLCONFIGDIR=tmp_path / "plots",
         NUMBA_CACHE_DIR=tmp_path / "file/numba",
-        PYTENSORRC=tmp_path / "settings",
     )
     variables = json.loads(process.stdout)
     assert variables["NUMBA_CACHE_DIR"] == str(tmp_path / "given/numba")
     assert variables["MPLCONFIGDIR"] == str(tmp_path / "plots")
-    assert "PYTENSOR_FLAGS" not in variables
     assert not process.stderr
 
 
@@ -152,19 +155,8 @@ def test_the_cache_follows_xdg(monkeypatch, tmp_path):
     assert (tmp_path / "bayesops/models").is_dir()
 
 
-def test_pytensor_s_folder_on_windows(monkeypatch, tmp_path):
-    for name in ("PYTENSOR_FLAGS", "PYTENSORRC"):
-        monkeypatch.delenv(name, raising=False)
-    for name in ("HOME", "USERPROFILE", "LOCALAPPDATA"):
-        monkeypatch.setenv(name, str(tmp_path))
-    monkeypatch.setattr(_caches, "sys", SimpleNamespace(platform="win32", modules={}))
-    assert _caches._pytensor_compiledir() == tmp_path / "PyTensor"
-    (tmp_path / ".pytensorrc.txt").write_text("[global]\nbase_compiledir = elsewhere")
-    assert _caches._pytensor_compiledir() is None
-
-
 def test_trying_a_folder_leaves_nothing_in_it(tmp_path):
-    assert _caches._is_writable(tmp_path / "new" / "folder")
+    assert _caches.is_writable(tmp_path / "new" / "folder")
     assert not list(tmp_path.iterdir())
 
 

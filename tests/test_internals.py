@@ -1,7 +1,5 @@
 """What `bayesops/_internals` assumes of Numba, PyTensor and nutpie."""
 
-import inspect
-import pickle
 import sys
 import threading
 import tomllib
@@ -15,14 +13,12 @@ import pymc as pm
 import pytensor
 import pytensor.tensor as pt
 import pytest
-from numba.core import caching
 from numba.extending import intrinsic
 from packaging.requirements import Requirement
-from pytensor.compile.mode import Mode
+from pymc.model.fgraph import clone_model
 from pytensor.graph import vectorize_graph
 
-from bayesops._internals import of_numba, of_nutpie, of_pytensor
-from bayesops._seals import seal_number
+from bayesops._internals import of_numba, of_nutpie, of_pymc, of_pytensor
 
 ROOT = Path(__file__).parents[1]
 SHORT = {"draws": 5, "tune": 5, "chains": 1, "progress_bar": False}
@@ -49,28 +45,22 @@ def halving():
     return numba.njit("f8(f8)")(halve).overloads[numba.float64,]
 
 
-def test_numba_has_the_cache_methods_that_are_replaced():
-    ours = caching.IndexDataCacheFile
-    for name, method in vars(ours).items():
-        if inspect.isfunction(method):
-            theirs = getattr(ours.__base__, name)
-            assert [*inspect.signature(method).parameters] == [
-                *inspect.signature(theirs).parameters
-            ]
+def test_numba_saves_and_loads_through_the_cache_that_it_is_given():
+    saved = {}
 
+    class Cache(of_numba.Cache):
+        def load_overload(self, arguments, context):
+            return of_numba.load_code(saved[arguments]) if arguments in saved else None
 
-def test_numba_saves_and_loads_through_the_files_that_it_is_given():
-    class Files(dict):
-        load, save = dict.get, dict.__setitem__
+        def save_overload(self, arguments, compiled):
+            saved[arguments] = of_numba.save_code(compiled)
 
-    files = Files()
     for hits in (0, 1):
         dispatcher = numba.njit(halve)
-        of_numba.cache_in(dispatcher, lambda folder: files)
+        of_numba.set_cache(dispatcher, Cache())
         assert dispatcher(3.0) == 1.5
         assert dispatcher.stats.cache_hits.total() == hits
-    [(arguments, processor, _)] = files
-    assert (arguments, repr(processor)) == ((numba.float64,), of_numba.processor())
+    assert list(saved) == [(numba.float64,)]
 
 
 def test_compiled_code_is_called_by_address_with_its_exceptions(halving):
@@ -110,8 +100,7 @@ def test_compiled_code_calls_python_and_leaks_nothing():
 
 
 def test_machine_code_is_saved_and_loaded(halving):
-    saved = of_numba.dumps(of_numba.save_code(halving))
-    assert of_numba.load_code(pickle.loads(saved)).entry_point(3.0) == 1.5
+    assert of_numba.load_code(of_numba.save_code(halving)).entry_point(3.0) == 1.5
 
 
 def test_numbas_matrix_product_takes_the_dtype_and_then_the_arguments_of_blas():
@@ -145,34 +134,11 @@ def test_pytensor_uses_a_registered_batching_rule():
     assert list(batched.eval({many: [1, 2]}, mode="FAST_COMPILE")) == [2, 4]
 
 
-def is_sealed(variable):
-    return seal_number(variable.container.storage[0]) is not None
-
-
-def test_every_way_to_a_shared_variables_array_passes_through_its_container():
-    outside = np.ones(3)
-    own, borrowing = pytensor.shared(outside), pytensor.shared(outside, borrow=True)
-    of_pytensor.watch(own), of_pytensor.watch(borrowing)
-    assert is_sealed(own) and not is_sealed(borrowing)
-    view = own.get_value(borrow=True)[1:]
-    assert not is_sealed(own)
-    del view
-    assert is_sealed(own) and is_sealed(pickle.loads(pickle.dumps(own)))
-    own.set_value(outside, borrow=True), borrowing.set_value(outside)
-    assert is_sealed(borrowing) and not is_sealed(own)
-
-
-@pytest.mark.parametrize("watch_first", [True, False])
-def test_a_function_that_updates_a_shared_variable_is_found(watch_first):
-    variable = pytensor.shared(np.ones(3))
-    if watch_first:
-        of_pytensor.watch(variable)
-    step = pytensor.function([], updates={variable: variable + 1}, mode=Mode("py", "fast_run"))
-    of_pytensor.watch(variable)
-    variable.set_value(np.zeros(3))
-    step()
-    assert not is_sealed(variable)
-    assert list(variable.get_value()) == [1, 1, 1]
+def test_a_model_is_viewed_without_its_initial_values():
+    with pm.Model() as model:
+        x = pm.Normal("x", initval=2.0)
+    copy = clone_model(of_pymc.without_initial_values(model))
+    assert list(copy.named_vars) == ["x"] and model.rvs_to_initial_values == {x: 2.0}
 
 
 @pytest.fixture(scope="module")
@@ -180,16 +146,6 @@ def compiled():
     with pm.Model() as model:
         pm.Normal("x", pm.Data("mean", np.zeros(2)))
     return nutpie.compile_pymc_model(model)
-
-
-def test_nutpie_holds_read_only_copies_of_the_data_which_a_run_seals(compiled):
-    given = np.ones(2)
-    model = compiled.with_data(mean=given)
-    [held] = model.shared_data.values()
-    assert not held.flags.writeable and not np.shares_memory(held, given)
-    of_nutpie.follow_runs(with_errors=True)
-    nutpie.sample(model, **SHORT)
-    assert seal_number(held)
 
 
 def test_a_chain_finds_its_initial_point_on_its_own_thread(compiled):
@@ -202,7 +158,7 @@ def test_a_chain_finds_its_initial_point_on_its_own_thread(compiled):
             of_nutpie.call_from_chain(failing)
         return compiled.initial_point_func(*seed)
 
-    of_nutpie.follow_runs(with_errors=True)
+    of_nutpie.propagate_errors()
     with pytest.raises(OSError, match="from the chain"):
         nutpie.sample(replace(compiled, initial_point_func=initial_point), **SHORT)
 

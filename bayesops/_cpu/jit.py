@@ -1,25 +1,26 @@
 """Compile kernels once, keep them on disk, and call them from other compiled code."""
 
 import hashlib
-import pickle
 import sys
+import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cache
+from importlib.metadata import version
 from pathlib import Path
 from types import FunctionType
 
 import numba
 from llvmlite import binding, ir
 from numba.core import cgutils, types
+from numba.core.compiler import CompileResult
 from numba.core.dispatcher import Dispatcher
 from numba.extending import intrinsic, overload
 
-from bayesops._caches import read_cached, write_cached
+from bayesops._caches import cache_folder, is_writable, read_cached, write_cached
 from bayesops._internals import of_numba
 from bayesops._internals.of_numba import (
-    CacheKey,
     Lowering,
-    SavedCode,
     Signature,
     TargetContext,
     TypingContext,
@@ -32,14 +33,21 @@ type Kernel = Dispatcher
 INLINED = {"forceinline": True, "_nrt": False}
 
 _HELPERS = Path(__file__).parent
+_LIBRARIES = ("numba", "llvmlite", "numpy", "rocket-fft")  # whose code can end up in a kernel
+# Code from other source is kept for a day: environments may share a folder, and edits get undone.
+_SECONDS_TO_KEEP_STALE = 24 * 3600
+
+
+@cache
+def _environment() -> str:
+    versions = [version(name) for name in _LIBRARIES]
+    return repr((sys.version_info[:2], versions, numba.config.BOUNDSCHECK))
 
 
 @cache
 def source_digest(folder: Path) -> str:
     """Hash the Python files of a folder, with the helpers that kernels there may inline."""
-    digest = hashlib.sha256(
-        repr((sys.version_info[:2], numba.__version__, numba.config.BOUNDSCHECK)).encode()
-    )
+    digest = hashlib.sha256(_environment().encode())
     helpers = {*_HELPERS.glob("*.py"), Path(of_numba.__file__)}
     not_compiled = {*folder.glob("gpu*"), *folder.glob("*op.py")}
     for path in sorted({*folder.glob("*.py"), *helpers} - not_compiled):
@@ -52,35 +60,52 @@ def _closure(function: FunctionType) -> str:
     return repr([cell.cell_contents for cell in function.__closure__ or ()])
 
 
-class _KernelFiles:
-    """Stands in for Numba's cache index, with one file per signature.
+@cache
+def _kernel_folder(source_folder: Path) -> Path:
+    """Where Numba would keep the code, if that can be written."""
+    chosen = numba.config.CACHE_DIR
+    folder = Path(chosen, "bayesops") if chosen else source_folder / "__pycache__"
+    if not is_writable(folder):
+        return cache_folder("cpu_kernels")
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
 
-    Numba's own index misses edits to a helper in another file, and two processes that
+
+class _KernelCache(of_numba.Cache):
+    """One kernel's machine code, with a checksummed file for each signature.
+
+    Numba's own cache misses edits to a helper in another file, and two processes that
     compile different signatures at once can write to the same numbered file.
     """
 
-    def __init__(self, folder: str, function: FunctionType) -> None:
-        source = Path(function.__code__.co_filename)
-        self._folder = Path(folder)
-        self._name = f"{source.stem}.{function.__name__}"
-        self._digest = source_digest(source.parent)
+    def __init__(self, function: FunctionType) -> None:
+        self._source_folder = Path(function.__code__.co_filename).parent
+        self._name = f"{function.__module__}.{function.__name__}"
+        self._digest = source_digest(self._source_folder)
         self._closure = _closure(function)
 
-    def _path(self, key: CacheKey) -> Path:
-        argument_types, processor, _ = key
-        identity = repr((argument_types, processor, self._closure))
+    @property
+    def cache_path(self) -> Path:
+        return _kernel_folder(self._source_folder)
+
+    def _path(self, argument_types: Sequence[types.Type]) -> Path:
+        identity = repr((argument_types, of_numba.processor(), self._closure))
         signature = hashlib.sha256(identity.encode()).hexdigest()[:16]
-        return self._folder / f"{self._name}.{self._digest}.{signature}.nbc"
+        return self.cache_path / f"{self._name}.{self._digest}.{signature}.nbc"
 
-    def load(self, key: CacheKey) -> SavedCode | None:
-        content = read_cached(self._path(key))
-        return pickle.loads(content) if content else None
+    def load_overload(
+        self, argument_types: Sequence[types.Type], context: TargetContext
+    ) -> CompileResult | None:
+        saved = read_cached(self._path(argument_types))
+        return of_numba.load_code(saved) if saved else None
 
-    def save(self, key: CacheKey, data: SavedCode) -> None:
-        for stale in self._folder.glob(f"{self._name}.*.nbc"):
-            if self._digest not in stale.name:
-                stale.unlink(missing_ok=True)
-        write_cached(self._path(key), of_numba.dumps(data))
+    def save_overload(self, argument_types: Sequence[types.Type], compiled: CompileResult) -> None:
+        expiry = time.time() - _SECONDS_TO_KEEP_STALE
+        for path in self.cache_path.glob(f"{self._name}.*.nbc"):
+            with suppress(OSError):  # another process may be tidying too
+                if self._digest not in path.name and path.stat().st_mtime < expiry:
+                    path.unlink()
+        write_cached(self._path(argument_types), of_numba.save_code(compiled))
 
 
 def kernel(function: Callable[..., object] | None = None, **options: object) -> Kernel:
@@ -89,7 +114,7 @@ def kernel(function: Callable[..., object] | None = None, **options: object) -> 
         return lambda function: kernel(function, **options)
     options = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True} | options
     dispatcher = numba.njit(**options)(function)
-    of_numba.cache_in(dispatcher, lambda folder: _KernelFiles(folder, dispatcher.py_func))
+    of_numba.set_cache(dispatcher, _KernelCache(dispatcher.py_func))
     return dispatcher
 
 

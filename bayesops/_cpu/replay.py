@@ -15,7 +15,7 @@ from bayesops._cpu.jit import Kernel, kernel, subroutine
 from bayesops._cpu.lanes import INDEX, INTEGER
 from bayesops._internals.of_numba import Lowering, Signature, TargetContext, TypingContext, Values
 
-ROWS = 64
+ROWS = 64  # the most threads that can run one node at once; others wait
 _WORD_BYTES = 8
 # A row is a list of 64-bit words, and these constants are positions in it. It has four parts.
 #
@@ -23,9 +23,9 @@ _WORD_BYTES = 8
 #    and stream, and the driver's four functions. With no GRAPH, the results are computed already.
 STATE, STEPS, GRAPH, CONTEXT, STREAM, PUSH, LAUNCH, WAIT, POP, HEAD = range(10)
 HELD, READY = range(2)
-# 2. For each input: the fields of its `Snapshot` if it is data, or where to copy it if it is a
-#    parameter. A zero leaves out that check or copy.
-IS_CURRENT, ADDRESS, COPY, FIRST_BYTE, STAGING, NBYTES, INPUT_WORDS = range(7)
+# 2. For each input: the address that a frozen array must have, the copy that other data must equal,
+#    or where to copy a parameter. A zero leaves out that check or copy.
+ADDRESS, COPY, FIRST_BYTE, STAGING, NBYTES, INPUT_WORDS = range(6)
 # 3. For each output: its address and its size in bytes.
 _OUTPUT_WORDS = 2
 # 4. The shapes and strides of the inputs, and then the shapes of the outputs.
@@ -157,9 +157,7 @@ def _has_this_layout(row: int, call: np.ndarray, inputs: int, outputs: int) -> b
 def _has_these_data(row: int, call: np.ndarray, inputs: int) -> bool:
     for n in range(inputs):
         at = HEAD + INPUT_WORDS * n
-        is_current, copy = word(row, at + IS_CURRENT), word(row, at + COPY)
-        if is_current and not word(is_current, 0):
-            return False
+        copy = word(row, at + COPY)
         if copy and _memcmp(copy, call[n] + word(row, at + FIRST_BYTE), word(row, at + NBYTES)):
             return False
     return True

@@ -5,7 +5,6 @@ aborts when nutpie calls from several threads.
 """
 
 import ctypes
-import operator
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -16,6 +15,7 @@ from numba.extending import intrinsic
 
 from bayesops._cpu.lanes import INTEGER
 from bayesops._internals.of_numba import Lowering, Signature, TargetContext, TypingContext, Values
+from bayesops._wording import whole_number
 
 _SYMBOL = "bayesops_num_threads"
 _num_threads = ctypes.c_int64(1)
@@ -40,9 +40,7 @@ def set_num_threads(n: int) -> int:
     >>> bo.set_num_threads(previous)  # go back to the earlier setting
     4
     """
-    if isinstance(n, bool) or operator.index(n) < 1:
-        raise ValueError(f"The number of threads must be 1 or more, not {n!r}.")
-    previous, _num_threads.value = _num_threads.value, n
+    previous, _num_threads.value = _num_threads.value, whole_number("The number of threads", n)
     return previous
 
 

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike
 
+from bayesops._bytes import same_bytes
 from bayesops._gpu.device import Array, Buffer, Device, DeviceError
-from bayesops._seals import same_bytes
 
 _MOST_IDLE_BUFFERS = 128
 _MOST_RESIDENTS = 128

@@ -1,18 +1,14 @@
-"""Numba's cache files, calling convention, saved machine code and BLAS."""
+"""Numba's calling convention, saved machine code and BLAS."""
 
 import pickle
-from collections.abc import Callable, Hashable, Sequence
-from pathlib import Path
-from typing import Protocol
+from collections.abc import Callable, Sequence
 
 from llvmlite import ir
-from numba.core import base, caching, cgutils, config, serialize, types, typing
+from numba.core import base, caching, cgutils, serialize, types, typing
 from numba.core.compiler import CompileResult
 from numba.core.dispatcher import Dispatcher
 from numba.core.registry import cpu_target
 from numba.np.linalg import _BLAS
-
-from bayesops._caches import read_cached, report_unsaved, write_cached
 
 # A Numba intrinsic takes the types of its arguments. It returns a `Lowering`: its signature, and
 # a function that writes its LLVM instructions.
@@ -23,59 +19,13 @@ type Values = Sequence[ir.Value]
 type Codegen = Callable[[TargetContext, ir.IRBuilder, Signature, Values], ir.Value]
 type Lowering = tuple[Signature, Codegen]
 
-type CacheKey = tuple[Sequence[types.Type], Hashable, Hashable]  # arguments, processor, source
-type SavedCode = tuple[object, ...]
-
-dumps = serialize.dumps
+# It keeps nothing. A subclass overrides `cache_path`, `load_overload` and `save_overload`.
+Cache = caching.NullCache
 
 
-class _RepairingFiles(caching.IndexDataCacheFile):
-    """Numba's cache files, which hold PyTensor's graphs. A damaged one counts as missing."""
-
-    def save(self, key: object, data: object) -> None:
-        try:
-            super().save(key, data)
-        except OSError as error:
-            report_unsaved(Path(self._cache_path), error.strerror)
-
-    def _load_index(self) -> dict[object, str]:
-        try:
-            return super()._load_index()
-        except Exception:  # unpickling damaged bytes may raise anything
-            return {}
-
-    def _save_data(self, name: str, data: object) -> None:
-        path = Path(self._data_path(name))
-        path.unlink(missing_ok=True)  # a rebuilt index may have given this name to other code
-        # Programs without bayesops can still read it: pickle stops before the checksum.
-        write_cached(path, self._dump(data))
-
-    def _load_data(self, name: str) -> object:
-        path = Path(self._data_path(name))
-        if content := read_cached(path):
-            return pickle.loads(content)
-        try:  # those programs' own entries have no checksum
-            return super()._load_data(name) if path.read_bytes().endswith(pickle.STOP) else None
-        except Exception:
-            return None
-
-
-caching.IndexDataCacheFile = _RepairingFiles
-config.reload_config()  # NUMBA_CACHE_DIR may have moved since Numba was imported
-
-
-class CacheFiles(Protocol):
-    """What Numba asks of the files that hold one function's machine code."""
-
-    def load(self, key: CacheKey) -> SavedCode | None: ...
-
-    def save(self, key: CacheKey, data: SavedCode) -> None: ...
-
-
-def cache_in(dispatcher: Dispatcher, files: Callable[[str], CacheFiles]) -> None:
-    """Keep a dispatcher's code in `files(folder)`, in place of Numba's own index."""
-    dispatcher._cache = caching.FunctionCache(dispatcher.py_func)
-    dispatcher._cache._cache_file = files(dispatcher._cache.cache_path)
+def set_cache(dispatcher: Dispatcher, cache: Cache) -> None:
+    """For one of our own dispatchers."""
+    dispatcher._cache = cache
 
 
 def address_of(compiled: CompileResult) -> int:
@@ -134,16 +84,16 @@ def emit_python_call(
     return result.value
 
 
-def save_code(compiled: CompileResult) -> SavedCode:
-    """What `dumps` can write. It is valid only for these versions and this processor."""
+def save_code(compiled: CompileResult) -> bytes:
+    """It is valid only for these versions and this processor."""
     if compiled.library.has_dynamic_globals:
-        raise ValueError("The graph refers to this process's memory, so it cannot be saved.")
-    return compiled._reduce()
+        raise ValueError("The code refers to this process's memory, so it cannot be saved.")
+    return serialize.dumps(compiled._reduce())
 
 
-def load_code(saved: SavedCode) -> CompileResult:
+def load_code(saved: bytes) -> CompileResult:
     cpu_target.target_context.refresh()
-    return CompileResult._rebuild(cpu_target.target_context, *saved)
+    return CompileResult._rebuild(cpu_target.target_context, *pickle.loads(saved))
 
 
 def processor() -> str:

@@ -1,4 +1,8 @@
-"""nutpie's runs: their copies of the data, their threads, and their hook for flows."""
+"""nutpie's runs: their threads, and their hook for flows.
+
+`propagate_errors` is the one place where bayesops changes another library. nutpie counts an
+exception as a divergence, so a device that failed would otherwise give a normal-looking result.
+"""
 
 import dataclasses
 import sys
@@ -11,16 +15,12 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from bayesops._seals import seal
-
 if TYPE_CHECKING:
     from nutpie._lib import PyNutsSettings, PySampler, PyTrace
     from nutpie.compile_pymc import CompiledPyMCModel
     from nutpie.sample import CompiledModel
 
-type _MakeSampler = Callable[..., "PySampler"]
-
-_POLL_SECONDS = 0.1
+_POLL_SECONDS = 0.1  # soon enough for a person, and too rare to slow the chains
 _runs_by_thread: "weakref.WeakValueDictionary[int, _Run]" = weakref.WeakValueDictionary()
 
 
@@ -62,28 +62,12 @@ class _Run:
         return self.sampler.take_results()
 
 
-def _wrap_sampler_start(start: _MakeSampler) -> None:
-    """Have `start(make_sampler, model, *arguments)` begin each run of a PyMC model."""
-    model_type = sys.modules["nutpie.compile_pymc"].CompiledPyMCModel
-    original = model_type._make_sampler
-    model_type._make_sampler = wraps(original)(lambda *arguments: start(original, *arguments))
-
-
 @cache
-def _seal_data() -> None:
-    def start(
-        make_sampler: _MakeSampler, model: "CompiledPyMCModel", *arguments: object
-    ) -> "PySampler":
-        for array in model.shared_data.values():  # read-only copies of the shared variables
-            seal(array)
-        return make_sampler(model, *arguments)
+def _wrap_runs(model_type: type["CompiledPyMCModel"]) -> None:
+    make_sampler = model_type._make_sampler
 
-    _wrap_sampler_start(start)
-
-
-@cache
-def _propagate_errors() -> None:
-    def start(make_sampler: _MakeSampler, model: "CompiledPyMCModel", *arguments: object) -> _Run:
+    @wraps(make_sampler)
+    def start(model: "CompiledPyMCModel", *arguments: object) -> _Run:
         run = _Run()
         reference = weakref.ref(run)
 
@@ -97,15 +81,13 @@ def _propagate_errors() -> None:
         run.sampler = make_sampler(own, *arguments)
         return run
 
-    _wrap_sampler_start(start)
+    model_type._make_sampler = start
 
 
-def follow_runs(with_errors: bool) -> None:
-    """From now on, seal each run's data. nutpie is always imported before it compiles a graph."""
-    if "nutpie.compile_pymc" in sys.modules:
-        _seal_data()
-        if with_errors:
-            _propagate_errors()
+def propagate_errors() -> None:
+    """From now on, an error in `call_from_chain` ends the run. Call it as a graph is compiled."""
+    if module := sys.modules.get("nutpie.compile_pymc"):  # or else nutpie is not the compiler
+        _wrap_runs(module.CompiledPyMCModel)
 
 
 def call_from_chain[T](action: Callable[[], T]) -> T:

@@ -1,5 +1,6 @@
-"""The parts of PyMC's combined kernels, and its rewrites of a model's log-density."""
+"""The parts of PyMC's combined kernels and of its models, and its rewrites of a log-density."""
 
+from pymc import Model
 from pymc.gp.cov import BaseCovariance, Combination, Kron
 from pymc.logprob.rewriting import early_measurable_ir_rewrites_db
 from pytensor.graph.rewriting.basic import NodeRewriter
@@ -8,6 +9,13 @@ from pytensor.tensor import TensorLike
 
 def parts_of(kernel: Combination | Kron) -> list[BaseCovariance | TensorLike]:
     return list(kernel._factor_list)
+
+
+def without_initial_values(model: Model) -> Model:
+    """A view of the model for `fgraph_from_model`, which refuses initial values."""
+    view = object.__new__(type(model))
+    vars(view).update(vars(model), rvs_to_initial_values=dict.fromkeys(model.free_RVs))
+    return view
 
 
 def apply_to_log_densities(rewrite: NodeRewriter) -> NodeRewriter:

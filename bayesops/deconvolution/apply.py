@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from bayesops._errors import InputError
+from bayesops._toolkit import Reporter
 from bayesops.deconvolution import io
 from bayesops.deconvolution.analysis import advice, checks
 from bayesops.deconvolution.analysis.cautions import Caution
@@ -25,7 +26,6 @@ from bayesops.deconvolution.options import seed_from, whole_number
 from bayesops.deconvolution.output import record
 from bayesops.deconvolution.output.loading import read_result
 from bayesops.deconvolution.output.result import Deconvolution, Scores
-from bayesops.deconvolution.progress import Reporter
 
 _LEAST_GENE_OVERLAP = 0.8
 _SOUND_R_HAT = 1.05

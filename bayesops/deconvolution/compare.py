@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from bayesops._errors import InputError
+from bayesops._toolkit import Reporter
 from bayesops.deconvolution import io
 from bayesops.deconvolution.analysis.cautions import Caution
 from bayesops.deconvolution.analysis.composition_changes import compare_composition
@@ -21,7 +22,6 @@ from bayesops.deconvolution.output import record
 from bayesops.deconvolution.output.comparison import CALLED_BELOW, UNASSIGNED, Comparison
 from bayesops.deconvolution.output.loading import load
 from bayesops.deconvolution.output.result import Deconvolution, Scores
-from bayesops.deconvolution.progress import Reporter
 
 _LEAST_SPREAD = 2.0  # of a source's fractions between samples, over their uncertainty
 _log = logging.getLogger("bayesops.deconvolution")

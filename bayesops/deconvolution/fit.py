@@ -8,6 +8,7 @@ import xarray as xr
 from threadpoolctl import threadpool_limits
 
 from bayesops._errors import InputError
+from bayesops._toolkit import Reporter, devices_elsewhere, resolve_device
 from bayesops.deconvolution import io
 from bayesops.deconvolution.analysis import advice, similar, summary
 from bayesops.deconvolution.analysis.cautions import Caution
@@ -33,8 +34,6 @@ from bayesops.deconvolution.model.specification import Specification
 from bayesops.deconvolution.options import Settings, check_settings, whole_number
 from bayesops.deconvolution.output import design_group, record
 from bayesops.deconvolution.output.result import Deconvolution
-from bayesops.deconvolution.progress import Reporter
-from bayesops.ops.framework.device import devices_elsewhere, resolve_device
 
 if TYPE_CHECKING:
     import pymc as pm

@@ -4,8 +4,8 @@ import numbers
 import secrets
 from dataclasses import dataclass
 
-from bayesops._cores import available_cores
 from bayesops._errors import InputError
+from bayesops._toolkit import available_cores
 from bayesops.deconvolution.arguments import (
     Seed,
 )

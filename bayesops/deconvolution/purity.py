@@ -10,6 +10,7 @@ import xarray as xr
 from threadpoolctl import threadpool_limits
 
 from bayesops._errors import InputError
+from bayesops._toolkit import Reporter
 from bayesops.deconvolution import fit, io
 from bayesops.deconvolution.analysis.cautions import Caution
 from bayesops.deconvolution.analysis.estimates import warn_of_estimates
@@ -33,7 +34,6 @@ from bayesops.deconvolution.model.purity import PurityModel
 from bayesops.deconvolution.options import check_settings
 from bayesops.deconvolution.output import purity_group, record
 from bayesops.deconvolution.output.result import Deconvolution
-from bayesops.deconvolution.progress import Reporter
 
 TUMOUR = "tumor"
 _TUMOUR_WORDS = (TUMOUR, "tumour", "purity", "cancer")

@@ -17,10 +17,11 @@ from pytensor.tensor import TensorLike, TensorVariable
 from pytensor.tensor.random.basic import normal
 from pytensor.tensor.random.utils import normalize_size_param
 
+from bayesops._wording import whole_number
 from bayesops.ops.fourier.filter_op import apply_gain
 from bayesops.ops.fourier.transforms import rfft
 from bayesops.ops.framework.base import as_floats
-from bayesops.ops.framework.checks import checked, numbered_axes, positive_integer
+from bayesops.ops.framework.checks import checked, numbered_axes
 from bayesops.ops.framework.device import resolve_device
 from bayesops.ops.framework.layout import lengths, ramp
 
@@ -182,7 +183,7 @@ class CirculantNormal(Continuous):
         device: str | None = None,
         **kwargs: object,
     ) -> TensorVariable:
-        ndim = positive_integer("ndim", ndim)
+        ndim = whole_number("ndim", ndim)
         mu, covariance = as_floats(mu, covariance)
         covariance = _on_one_grid(ndim, covariance=covariance)
         mu = pt.atleast_Nd(mu, n=ndim)

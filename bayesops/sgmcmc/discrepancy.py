@@ -8,8 +8,8 @@ from pytensor.graph.replace import graph_replace
 from xarray import Dataset, DataTree
 
 from bayesops._errors import InputError
+from bayesops._wording import whole_number
 from bayesops.sgmcmc.datasets import free_variable_draws
-from bayesops.sgmcmc.options import check_count
 from bayesops.sgmcmc.target import Target
 
 
@@ -56,7 +56,7 @@ def kernel_stein_discrepancy(
     True
     """
     model = modelcontext(model)
-    check_count("max_draws", max_draws, least=2)
+    whole_number("max_draws", max_draws, least=2)
     point = model.initial_point(0)
     target = Target(model, point)
     positions = _unconstrained_draws(model, target, idata, max_draws)

@@ -12,6 +12,7 @@ from pytensor.graph import Variable
 from xarray import DataTree
 
 from bayesops._errors import InputError
+from bayesops._internals.of_pymc import without_initial_values
 from bayesops.rows import NotRowwiseError, RowSelector, graphs
 from bayesops.sgmcmc import likelihood
 from bayesops.sgmcmc.datasets import DatasetMaker, free_variable_draws
@@ -54,12 +55,7 @@ def full_data_model(model: Model | None = None) -> Model:
 
 def without_batches(model: Model) -> Model:
     """The full-data model without initial values, which PyMC's model transforms refuse."""
-    starts = dict(model.rvs_to_initial_values)
-    model.rvs_to_initial_values.update(dict.fromkeys(starts))
-    try:
-        graph, _ = fgraph_from_model(model)
-    finally:
-        model.rvs_to_initial_values.update(starts)
+    graph, _ = fgraph_from_model(without_initial_values(model))
     for node in graph.toposort():
         if isinstance(node.op, MinibatchRandomVariable):
             graph.replace(node.outputs[0], node.inputs[0])

@@ -3,21 +3,17 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from numbers import Integral, Real
+from numbers import Real
 
 from pytensor.graph import Variable
 
 from bayesops._errors import InputError
+from bayesops._wording import whole_number
 
 
 def check_choice(name: str, value: object, choices: tuple[object, ...]) -> None:
     if not any(isinstance(value, type(choice)) and value == choice for choice in choices):
         raise InputError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
-
-
-def check_count(name: str, value: object, least: int = 1) -> None:
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
-        raise InputError(f"{name} must be a whole number, {least} or more, not {value!r}.")
 
 
 def check_number(name: str, value: object, zero_allowed: bool = False) -> None:
@@ -48,7 +44,7 @@ class Options:
         check_choice("control_variates", self.control_variates, (True, False))
         for name in ("batch_size", "thin"):
             if getattr(self, name) is not None:
-                check_count(name, getattr(self, name))
+                whole_number(name, getattr(self, name))
         for name in ("step_size", "friction"):
             if getattr(self, name) is not None:
                 check_number(name, getattr(self, name))

@@ -18,9 +18,11 @@ from xarray import DataTree
 
 from bayesops._cores import available_cores
 from bayesops._errors import InputError
-from bayesops.sgmcmc import diagnostics, progress, schedules
+from bayesops._progress import Reporter
+from bayesops._wording import whole_number
+from bayesops.sgmcmc import diagnostics, schedules
 from bayesops.sgmcmc.chains import Run, run_together
-from bayesops.sgmcmc.options import Options, check_choice, check_count, check_number
+from bayesops.sgmcmc.options import Options, check_choice, check_number
 from bayesops.sgmcmc.results import IdataOptions, Recorder
 from bayesops.sgmcmc.schedules import Schedule
 from bayesops.sgmcmc.target import Target
@@ -146,41 +148,48 @@ def sample_sgmcmc(
     options = Options(
         method, batch_size, step_size, smoothing, preconditioner, control_variates, friction, thin
     )
-    check_count("draws", draws)
-    check_count("tune", tune, least=0)
-    check_count("chains", chains)
+    whole_number("draws", draws)
+    whole_number("tune", tune, least=0)
+    whole_number("chains", chains)
     cores = available_cores() if cores is None else cores
-    check_count("cores", cores)
+    whole_number("cores", cores)
     tuning, sampling = _timetable(schedule, tune, draws, cycle_length, peak_temperature)
     recorder = Recorder(model, var_names, idata_kwargs)
     point_rng, tuning_rng, check_rng, *chain_rngs = get_random_generator(
         random_seed, copy=False
     ).spawn(3 + chains)
 
-    failure = None
-    with progress.stages(progressbar) as stages, threadpool_limits(1, "blas"):
-        stages.begin("Compiling")
-        point = _initial_point(model, initvals, point_rng)
-        target = Target(model, point, batch_dim=batch_dim, batch_size=batch_size)
-        start, forecast = target.flatten(point), None
-        if not recipes.is_manual(target, options):
-            forecast = diagnostics.Forecast(
-                target, start, math.ceil(chains / cores) * (tune + draws)
+    failure, reporter = None, Reporter(progressbar)
+    with threadpool_limits(1, "blas"):
+        with reporter.task("Compiling"):
+            point = _initial_point(model, initvals, point_rng)
+            target = Target(model, point, batch_dim=batch_dim, batch_size=batch_size)
+            start, forecast = target.flatten(point), None
+            if not recipes.is_manual(target, options):
+                forecast = diagnostics.Forecast(
+                    target, start, math.ceil(chains / cores) * (tune + draws)
+                )
+        with reporter.task("Set-up") as advance:
+            budget = Budget(
+                target,
+                chains * (tune + draws),
+                lambda stage, spent: advance(0, stage=f"{stage}; {spent:.0%} of the budget"),
             )
-        budget = Budget(target, chains * (tune + draws), stages.begin_set_up())
-        if forecast:
-            forecast.before_set_up(budget)
-        recipe, started = recipes.set_up(
-            target, options, start, tuning_rng, chain_rngs, budget, cores
-        )
+            if forecast:
+                forecast.before_set_up(budget)
+            recipe, started = recipes.set_up(
+                target, options, start, tuning_rng, chain_rngs, budget, cores
+            )
         setup_passes = budget.passes_spent
         if forecast:
             forecast.after_set_up(recipe, started[0])
-        recipe.tune(started, tuning, cores, stages.begin("Tuning"))
+        with reporter.task("Tuning", total=1) as advance:
+            recipe.tune(started, tuning, cores, advance)
 
         runs = [Run(chain, sampling, tuning=False) for chain in started]
         try:
-            run_together(runs, cores, stages.begin(f"Sampling, thin={started[0].thin}"))
+            with reporter.task(f"Sampling, thin={started[0].thin}", total=1) as advance:
+                run_together(runs, cores, advance)
         except (KeyboardInterrupt, SamplingError) as error:
             failure = error
 
@@ -231,7 +240,7 @@ def _timetable(
 ) -> tuple[Schedule, Schedule]:
     """The schedules for tuning and for sampling."""
     check_choice("schedule", kind, schedules.KINDS)
-    check_count("cycle_length", cycle_length)
+    whole_number("cycle_length", cycle_length)
     check_number("peak_temperature", peak_temperature)
     if peak_temperature < 1:
         raise InputError(f"peak_temperature must be 1 or more, not {peak_temperature}.")

@@ -5,23 +5,22 @@ from collections.abc import Mapping, Sequence
 
 import numba
 import numpy as np
-import pytensor
 import pytensor.tensor as pt
 from pymc import Model
 from pymc.exceptions import SamplingError
 from pymc.pytensorf import compile as compile_graph
-from pymc.pytensorf import rewrite_pregrad
 from pytensor.compile import Function
 from pytensor.graph import Variable
 from pytensor.graph.replace import graph_replace
 from pytensor.graph.traversal import ancestors
 from pytensor.tensor.random.type import RandomType
 
+from bayesops._densities import differentiate
 from bayesops._errors import InputError
 from bayesops._internals.of_numba import address_of
 from bayesops._internals.of_pytensor import dispatcher_of
-from bayesops._seals import seal
-from bayesops.ops.framework.data import DataInput
+from bayesops._wording import listed
+from bayesops.ops.framework.data import FrozenInput
 from bayesops.rows import Column, graphs
 from bayesops.sgmcmc import likelihood, resident, work
 from bayesops.sgmcmc.inline_maths import numba_mode
@@ -97,7 +96,7 @@ class Target:
         position = pt.tensor("position", dtype="float64", shape=(self.size,))
         prior_weight = pt.tensor("prior_weight", dtype="float64", shape=(1,))
         batch, conditions = pt.dvector("batch"), pt.dvector("others")
-        unbatched = DataInput.like(pt.dvector("unbatched"))
+        unbatched = FrozenInput.like(pt.dvector("unbatched"))
         count = weights.shape[0]
 
         logp = prior_weight[0] * pt.add(0.0, *(term.sum() for term in split.whole))
@@ -115,20 +114,17 @@ class Target:
         for column, start, end in zip(split.columns, self._edges, self._edges[1:], strict=False):
             flat = batch[int(start) * count : int(end) * count]
             unpacked[column.batch] = _unpack(flat, column.batch, (count, *column.data.shape[1:]))
-        free = [self._inputs[name] for name in self.slices]
+        free = {self.names[name]: self._inputs[name] for name in self.slices}
         # Data become plain inputs first: the rewrites would fold constants into new ones.
         blanks = {variable: variable.type() for variable in held}
-        logp, *pointwise = rewrite_pregrad(graph_replace(outputs, blanks, strict=False))
-        try:
-            gradient = pytensor.grad(logp, free, disconnected_inputs="ignore")
-        except (NotImplementedError, pytensor.gradient.NullTypeGradError) as error:
-            raise InputError(
-                f"The model has no gradient for {self._without_gradient(logp)} ({error}). "
-                "Sample it with pm.sample, which can do without."
-            ) from None
+        (logp, *pointwise), gradient = differentiate(
+            graph_replace(outputs, blanks, strict=False),
+            free,
+            "Sample it with pm.sample, which can do without.",
+        )
         result = pt.concatenate([logp[None], *(g.ravel() for g in gradient), *pointwise])
         unpacked = {blanks.get(variable, variable): new for variable, new in unpacked.items()}
-        for name, variable in zip(self.slices, free, strict=True):
+        for name, variable in zip(self.slices, free.values(), strict=True):
             unpacked[variable] = _unpack(position[self.slices[name]], variable, self.shapes[name])
         self._function = compile_graph(
             [position, weights, prior_weight, batch, unbatched, conditions],
@@ -137,15 +133,6 @@ class Target:
             on_unused_input="ignore",
         )
 
-    def _without_gradient(self, logp: Variable) -> list[str]:
-        names = []
-        for name in self.slices:
-            try:
-                pytensor.grad(logp, self._inputs[name], disconnected_inputs="ignore")
-            except (NotImplementedError, pytensor.gradient.NullTypeGradError):
-                names.append(self.names[name])
-        return names
-
     def __getstate__(self) -> dict[str, object]:
         return self.__dict__ | {"_address": None}
 
@@ -153,7 +140,6 @@ class Target:
     def density(self) -> gradients.Density:
         if self._address is None:
             self._address = _address_of(self._function)
-            seal(self.unbatched)  # so that an op on a GPU keeps its copy
         return gradients.Density(
             self._address,
             self.table,
@@ -250,18 +236,14 @@ class Target:
         ]
         sources = set(ancestors([self._terms[name] for name in failing]))
         parents = [v.name for v in self._inputs.values() if v in sources and v.name not in failing]
-        depends = f", which depends on {_listed(parents)}," if parents else ""
-        return f"the log density of {_listed(failing)}{depends} is not finite"
+        depends = f", which depends on {listed(parents)}," if parents else ""
+        return f"the log density of {listed(failing)}{depends} is not finite"
 
     def _owners(self, mask: np.ndarray) -> str:
-        return _listed([self.names[n] for n, where in self.slices.items() if mask[where].any()])
+        return listed([self.names[n] for n, where in self.slices.items() if mask[where].any()])
 
     def _known(self, point: Point) -> graphs.Values:
         return {v: np.asarray(point[name], v.dtype) for name, v in self._inputs.items()}
-
-
-def _listed(names: Sequence[str]) -> str:
-    return ", ".join(f"'{name}'" for name in names)
 
 
 def _check_variables(values: Sequence[Variable], names: Mapping[str, str]) -> None:
@@ -269,7 +251,7 @@ def _check_variables(values: Sequence[Variable], names: Mapping[str, str]) -> No
         raise InputError("The model has no free variables to sample.")
     if discrete := [names[v.name] for v in values if not v.dtype.startswith("float")]:
         raise InputError(
-            f"{_listed(discrete)} is discrete, and gradients cannot sample it. Marginalise it, or "
+            f"{listed(discrete)} is discrete, and gradients cannot sample it. Marginalise it, or "
             "use pm.sample(step=bo.SGLD([the continuous variables]))."
         )
 

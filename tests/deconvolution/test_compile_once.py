@@ -11,6 +11,7 @@ import pymc as pm
 import pytest
 
 import bayesops as bo
+from bayesops import _saved_densities
 from bayesops._caches import cache_folder
 from bayesops.deconvolution.inference.posterior import compiled
 from bayesops.deconvolution.inference.posterior.target import numpy_target
@@ -118,13 +119,13 @@ def test_a_prior_changed_in_memory_is_not_served_from_the_cache(monkeypatch):
 def test_only_its_own_whole_entry_is_used(fault, tmp_path, monkeypatch):
     specification = specification_of("anchors")
     density, _ = evaluated(specification)
-    own, other = (compiled._key(part, "cpu", specification) for part in ("counts", "scale"))
+    own, other = (compiled._entry(part, "cpu", specification).key for part in ("counts", "scale"))
     folder = Path(shutil.copytree(cache_folder("models"), tmp_path / "models"))
     monkeypatch.setenv("BAYESOPS_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(compiled, "_loaded", {})
+    monkeypatch.setattr(_saved_densities, "_loaded", {})
     content = (folder / own).read_bytes()
     damaged = {"foreign": (folder / other).read_bytes(), "truncated": content[:-999], "empty": b""}
     (folder / own).write_bytes(damaged.get(fault, content))
     if fault == "other versions":
-        monkeypatch.setattr(compiled, "_environment", lambda: "another PyMC")
+        monkeypatch.setattr(_saved_densities, "_environment", lambda: "another PyMC")
     assert density.needs_compiling == (fault != "none")

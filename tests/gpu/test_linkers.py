@@ -74,12 +74,12 @@ def logp_of_shared(device, data, mode, **options):
 
 
 @every_linker
-def test_data_are_not_read_again_until_they_are_changed(device, mode):
+def test_data_are_followed_however_they_are_changed(device, mode):
     is_right, held = logp_of_shared(device, problem(6, 2, 50, dispersion=1), mode)
     for variable in (held["counts"], held["dispersion"], held["offset"]):
         assert is_right()
         variable.container.storage[0][..., 0] += 1  # behind PyTensor's back
-        assert not is_right()
+        assert is_right()
         variable.set_value(variable.get_value())
         assert is_right()
         borrowed = variable.get_value(borrow=True)

@@ -167,10 +167,10 @@ def test_ctrl_c_returns_the_draws_so_far(model, monkeypatch, cores):
 
 def test_progress_bar(model, capsys):
     sample(model, 10, progressbar=True, **BATCHES)
-    printed = capsys.readouterr().out
-    assert all(stage in printed for stage in ("Compiling", "Set-up: ", "Tuning", "Sampling"))
+    printed = capsys.readouterr().err
+    assert all(stage in printed for stage in ("Compiling", "Set-up", "Tuning", "Sampling"))
     sample(model, 10, progressbar=False, **BATCHES)
-    assert capsys.readouterr().out == ""
+    assert capsys.readouterr() == ("", "")
 
 
 def test_the_cost_and_the_case_for_nuts_are_stated_before_set_up(model, caplog):

@@ -214,8 +214,8 @@ class Deconvolution(Scores):
     @property
     def model(self) -> "pm.Model":
         """The PyMC model. A loaded result rebuilds it, without what `extend` added."""
+        from bayesops._toolkit import devices_elsewhere
         from bayesops.deconvolution.model.pymc_model import build_model
-        from bayesops.ops.framework.device import devices_elsewhere
 
         if self._model is None:
             with devices_elsewhere():  # a cluster's card need not be here until it is compiled

@@ -14,12 +14,12 @@ from pytensor.graph.rewriting.basic import node_rewriter
 from pytensor.tensor import TensorVariable
 
 from bayesops._internals.of_pymc import apply_to_log_densities
+from bayesops._wording import whole_number
 from bayesops.distributions.circulant_normal import CirculantNormal
 from bayesops.distributions.grid_gp.embedding import Embedder, Grid, Shape, in_three_axes, is_exact
 from bayesops.distributions.grid_gp.kernels import covariance_at
 from bayesops.ops.field.dense_op import DenseIfInexact
 from bayesops.ops.field.op import Eigenvalues, Synthesis, mirrored
-from bayesops.ops.framework.checks import positive_integer
 from bayesops.ops.framework.device import resolve_device
 
 # Eigenvalues are raised to this share of the variance: the square root has no slope at zero.
@@ -183,7 +183,7 @@ def _as_shape(name: str, lengths: int | Sequence[int]) -> Shape:
     given = list(lengths) if isinstance(lengths, Sequence | np.ndarray) else [lengths]
     if not 1 <= len(given) <= 3:
         raise ValueError(f"{name} must have one to three lengths, not {len(given)}.")
-    return tuple(positive_integer(f"Each length in {name}", length) for length in given)
+    return tuple(whole_number(f"Each length in {name}", length) for length in given)
 
 
 def _as_spacing(spacing: float | Sequence[float], shape: Shape) -> tuple[float, ...]:

@@ -6,10 +6,11 @@ from pytensor.graph import Constant, Variable
 from pytensor.tensor import TensorLike, TensorVariable
 
 from bayesops._cpu.jit import Kernel
+from bayesops._wording import whole_number
 from bayesops.ops.bilinear import cpu, gpu
 from bayesops.ops.fourier.transforms import Pair, real_signal, rfft
 from bayesops.ops.framework.base import as_floats
-from bayesops.ops.framework.checks import checked, positive_integer
+from bayesops.ops.framework.checks import checked
 from bayesops.ops.framework.device import resolve_device
 from bayesops.ops.framework.layout import fold, lengths, ramp, unfold
 from bayesops.ops.framework.on_device import Launches
@@ -70,7 +71,7 @@ def compact_bilinear_pooling(
     array([[  10.,   20., -100., -200.]])
     """
     x1, x2 = as_floats(x1, x2)
-    size = positive_integer("output_dim", output_dim)
+    size = whole_number("output_dim", output_dim)
     x1 = checked(x1=(x1, ("B", "H", "W", "d1")), x2=(x2, ("B", "H", "W", "d2")))
     kept = 1 if sum_pool else 3
     coefficients = np.random.default_rng(random_seed).integers(_PRIME, size=(2, 2, 4))

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 from pytensor.tensor import TensorVariable
 
-from bayesops.ops.framework.checks import positive_integer
+from bayesops._wording import whole_number
 from bayesops.ops.framework.layout import lengths
 
 type AxesLike = Sequence[int] | int | None
@@ -71,7 +71,7 @@ def _is_whole_axis(length: Length) -> bool:
 
 def _length(name: str, length: Length) -> Length:
     if not isinstance(length, TensorVariable):
-        return positive_integer(name, length)
+        return whole_number(name, length)
     if length.ndim or "int" not in length.dtype:
         raise ValueError(f"{name} must be an integer scalar, not of type {length.type}.")
     return length

@@ -7,7 +7,7 @@ import numpy as np
 import pytensor
 import pytensor.tensor as pt
 from pytensor.gradient import DisconnectedType, disconnected_type
-from pytensor.graph import Apply, Op, Variable
+from pytensor.graph import Apply, Constant, Op, Variable
 from pytensor.graph.replace import graph_replace
 from pytensor.tensor import TensorLike, TensorVariable
 
@@ -16,7 +16,6 @@ from bayesops._gpu.device import DeviceError
 from bayesops._gpu.memory import Origin
 from bayesops._internals.of_pytensor import register_lowering
 from bayesops.ops.framework import jax_lowering, node_call, numba_lowering, on_device
-from bayesops.ops.framework.data import watch_data
 from bayesops.ops.framework.jax_lowering import JaxFunction
 from bayesops.ops.framework.node_call import Cell, Cells
 from bayesops.ops.framework.on_device import Launches
@@ -26,12 +25,24 @@ type Variables = Sequence[Variable]
 type SymbolicShapes = Sequence[Sequence[AxisLength]]
 
 
+def as_tensor(value: TensorLike) -> TensorVariable:
+    """A variable as it is, or a constant with its own copy of an array.
+
+    PyTensor's constants share the array's memory, so a later edit would reach some uses of it and
+    not those that were folded or sent to a device.
+    """
+    tensor = pt.as_tensor_variable(value)
+    if isinstance(value, Variable) or not isinstance(tensor, Constant):
+        return tensor
+    return pt.constant(tensor.data.copy(), dtype=tensor.dtype)
+
+
 def as_floats(*values: TensorLike) -> list[TensorVariable]:
     """Give arrays and variables one float dtype: float32 only if no wider float is present.
 
     Python numbers and integer arrays adopt the dtype of the rest.
     """
-    tensors = [pt.as_tensor_variable(value) for value in values]
+    tensors = [as_tensor(value) for value in values]
     for tensor in tensors:
         if tensor.dtype.startswith("complex"):
             raise TypeError("Complex inputs are not supported. Pass real and imaginary parts.")
@@ -184,8 +195,6 @@ class FusedOp(Op):
         inputs = [pt.as_tensor_variable(value) for value in values]
         shapes = [value.type.shape for value in inputs]
         self.check_shapes(shapes)
-        if self.device != "cpu" or self.is_remembered:
-            watch_data(*inputs)
         dtype = self.output_dtype(inputs)
         outputs = [pt.tensor(dtype=dtype, shape=shape) for shape in self.output_shapes(shapes)]
         return Apply(self, inputs, outputs)

@@ -1,9 +1,8 @@
 """Check arguments in the shapes that the user gave, before they are folded for a kernel."""
 
 import hashlib
-import operator
 from collections.abc import Mapping, Sequence
-from typing import ClassVar, SupportsIndex
+from typing import ClassVar
 
 import numba
 import numpy as np
@@ -27,12 +26,6 @@ from bayesops.ops.framework.shapes import Axes, check_shapes, mismatch_tests, re
 
 def numbered_axes(ndim: int) -> tuple[str, ...]:
     return tuple(f"axis{i}" for i in range(ndim))
-
-
-def positive_integer(name: str, value: object) -> int:
-    if isinstance(value, bool) or not isinstance(value, SupportsIndex) or operator.index(value) < 1:
-        raise ValueError(f"{name} must be a whole number, 1 or more, not {value!r}.")
-    return operator.index(value)
 
 
 def checked(**arguments: tuple[TensorVariable, Axes]) -> TensorVariable:

@@ -4,33 +4,34 @@ from enum import Enum, auto
 
 import numpy as np
 from pytensor.compile.sharedvalue import SharedVariable
-from pytensor.graph import Constant, Variable
+from pytensor.graph import Apply, Constant, Variable
 from pytensor.graph.traversal import graph_inputs
 from pytensor.tensor import TensorType, TensorVariable
-
-from bayesops._internals.of_pytensor import watch
 
 
 class Source(Enum):
     CONSTANT = auto()
-    DATA = auto()  # a shared variable, or a view of one
-    DERIVED = auto()  # computed from constants and data at each step
+    FROZEN = auto()  # a `FrozenInput`, or a view of one: known by its address
+    DATA = auto()  # a shared variable, or anything computed from data: compared at each step
     PARAMETER = auto()
 
 
-class DataInput(TensorVariable):
-    """A function's argument that stands for a shared variable. Its caller seals the array."""
+class FrozenInput(TensorVariable):
+    """A function's argument, whose caller passes only private arrays that it never writes to.
+
+    Unlike a constant, it lets one compiled function serve any data.
+    """
 
     @staticmethod
     def like(variable: Variable) -> Variable:
         if not isinstance(variable.type, TensorType):
             return variable.type(variable.name)
-        return DataInput(variable.type, None, name=variable.name)
+        return FrozenInput(variable.type, None, name=variable.name)
 
 
-def _is_held(root: Variable) -> bool:
+def _is_shared_array(root: Variable) -> bool:
     # A random generator is shared too, but each step changes it.
-    return isinstance(root, SharedVariable | DataInput) and isinstance(root.type, TensorType)
+    return isinstance(root, SharedVariable) and isinstance(root.type, TensorType)
 
 
 def _viewed(variable: Variable) -> Variable:
@@ -43,9 +44,20 @@ def _viewed(variable: Variable) -> Variable:
 def source_of(variable: Variable) -> Source:
     if isinstance(variable, Constant):
         return Source.CONSTANT
-    if not all(isinstance(root, Constant) or _is_held(root) for root in graph_inputs([variable])):
+    roots = graph_inputs([variable])
+    if not all(
+        isinstance(root, Constant | FrozenInput) or _is_shared_array(root) for root in roots
+    ):
         return Source.PARAMETER
-    return Source.DATA if _is_held(_viewed(variable)) else Source.DERIVED
+    return Source.FROZEN if isinstance(_viewed(variable), FrozenInput) else Source.DATA
+
+
+def holders_of(node: Apply) -> list[object]:
+    """Objects that tell this node's data from an equal node's, and that live as long as those."""
+    roots = list(graph_inputs(node.inputs))
+    if any(isinstance(root, FrozenInput) for root in roots):
+        return [node]  # each node may read another part of the same argument
+    return [root.container for root in roots if _is_shared_array(root)]
 
 
 def current_value(variable: Variable) -> np.ndarray | None:
@@ -54,10 +66,3 @@ def current_value(variable: Variable) -> np.ndarray | None:
     if isinstance(variable, SharedVariable):
         value = variable.get_value(borrow=True)
     return value if isinstance(value, np.ndarray) else None
-
-
-def watch_data(*variables: object) -> None:
-    """Start early: once any graph is compiled with an array, it looks as if it were borrowed."""
-    for root in (_viewed(variable) for variable in variables if isinstance(variable, Variable)):
-        if isinstance(root, SharedVariable) and _is_held(root):
-            watch(root)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+import cloudpickle
 import numba
 import numpy as np
 import pytensor
@@ -24,12 +25,12 @@ class MachineCode:
     fused_nodes: list[Apply]
 
     @cached_property
-    def _dtypes(self) -> list[np.dtype]:
+    def dtypes(self) -> list[np.dtype]:
         return [np.dtype(str(argument.dtype)) for argument in self.compiled.signature.args]
 
     def __call__(self, *arrays: np.ndarray) -> tuple[np.ndarray, ...]:
         """The code itself checks neither dtypes nor strides."""
-        pairs = zip(arrays, self._dtypes, strict=True)
+        pairs = zip(arrays, self.dtypes, strict=True)
         return self.compiled.entry_point(*(np.asarray(array, dtype, "C") for array, dtype in pairs))
 
     @classmethod
@@ -52,7 +53,7 @@ class MachineCode:
 
     def dumps(self) -> bytes:
         """It is valid only for this source, these versions and this processor."""
-        return of_numba.dumps((of_numba.save_code(self.compiled), self.fused_nodes))
+        return cloudpickle.dumps((of_numba.save_code(self.compiled), self.fused_nodes))
 
     @classmethod
     def loads(cls, saved: bytes) -> "MachineCode":

@@ -16,10 +16,10 @@ from pytensor.graph.traversal import graph_inputs
 from bayesops._cpu.replay import publish
 from bayesops._gpu.memory import Origin
 from bayesops._gpu.registry import get_runtime
-from bayesops._seals import seal_number
 from bayesops.ops.framework import on_device
-from bayesops.ops.framework.data import Source, source_of, watch_data
+from bayesops.ops.framework.data import Source, holders_of, source_of
 from bayesops.ops.framework.replay import Replayer, Step
+from bayesops.ops.framework.snapshots import Place
 
 if TYPE_CHECKING:
     from bayesops.ops.framework.base import FusedOp
@@ -53,9 +53,10 @@ class _Remembered:
 
 def _sources(node: Apply) -> list[Source]:
     sources = [source_of(variable) for variable in node.inputs]
-    for position in () if node.op.device == "cpu" else node.op.gpu_launches().guards:
-        if sources[position] is Source.PARAMETER:
-            sources[position] = Source.DERIVED  # so that Python sees each new value
+    if node.op.device != "cpu":
+        for position in node.op.gpu_launches().guards:
+            if sources[position] is Source.PARAMETER:
+                sources[position] = Source.DATA  # so that Python sees each new value
     return sources
 
 
@@ -107,7 +108,6 @@ class NodeCall:
     @staticmethod
     def of(node: Apply) -> NodeCall:
         op, sources = node.op, _sources(node)
-        watch_data(*node.inputs)
         dtypes = tuple(variable.dtype for variable in node.inputs)
         if op.device != "cpu":
             # Now, while errors reach the user directly and before a sampler starts its threads.
@@ -115,9 +115,12 @@ class NodeCall:
         origins = list(map(_origin, op.input_axes(), node.inputs))
         token = token_of(op, dtypes, sources, origins)
         with _creating:
+            for call in _calls.values():
+                call.replayer.close_if_abandoned()
             if token not in _calls:
                 _calls[token] = NodeCall(op, sources, origins, token)
-            return _calls[token]
+        _calls[token].replayer.serve(holders_of(node))
+        return _calls[token]
 
     def __call__(self, *arrays: np.ndarray, status: int = 0) -> tuple[np.ndarray, ...]:
         """`status` is the driver's, if compiled code has tried this step already."""
@@ -136,9 +139,8 @@ class NodeCall:
             self._checked_shapes = shapes
         origins = list(self._origins)
         for n, source in enumerate(self.replayer.sources):
-            if source is Source.DATA and (number := seal_number(arrays[n])):
-                version = (number, arrays[n].ctypes.data, arrays[n].strides)
-                origins[n] = Origin(origins[n].key, version)
+            if source is Source.FROZEN:
+                origins[n] = Origin(origins[n].key, version=Place.of(arrays[n]))
         return on_device.launch(self.op, arrays, origins)
 
 

@@ -171,7 +171,8 @@ def lower(op: "FusedOp", node: Apply, **_: object) -> Lowering:
         lines = _replay_step(node, call, names, links)
         scope |= {"table": replay.table_reader(token), "word": replay.word}
         scope["address"] = replay.address_of
-        of_nutpie.follow_runs(with_errors=op.device != "cpu")
+        if op.device != "cpu":
+            of_nutpie.propagate_errors()
     else:
         token, layout = token_of(op), "C"
         _calls_by_token[token] = op.check_and_run

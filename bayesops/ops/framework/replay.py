@@ -2,6 +2,7 @@
 
 import threading
 import time
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
@@ -9,10 +10,11 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from bayesops._cpu import replay
-from bayesops._seals import Snapshot
 from bayesops.ops.framework.data import Source
+from bayesops.ops.framework.snapshots import Copy, Place
 
-_MOST_PREPARATIONS = 8  # for one node; each is for other data or other shapes
+# Each is for other data or other shapes, and may hold a copy of the data.
+_MOST_PREPARATIONS = 8
 
 
 class Step(NamedTuple):
@@ -40,11 +42,11 @@ class Preparation(Protocol):
 class _Entry:
     preparation: Preparation
     shapes: list[tuple[int, ...]]
-    snapshots: dict[int, Snapshot]
+    snapshots: dict[int, Copy | Place]
     steps: dict[int, Step] = field(default_factory=dict)  # by row
 
-    def is_current(self) -> bool:
-        return all(snapshot.is_current[0] for snapshot in self.snapshots.values())
+    def changed(self, arrays: Sequence[np.ndarray]) -> list[int]:
+        return [n for n, snapshot in self.snapshots.items() if not snapshot.matches(arrays[n])]
 
 
 class Replayer:
@@ -65,7 +67,28 @@ class Replayer:
         self._entries: list[_Entry] = []  # from the oldest
         self._steps: dict[int, Step] = {}
         self._growing: _Entry | None = None
+        self._data_sets: set[tuple[int, ...]] = set()  # the ids of each one's holders
+        self._is_abandoned = False
         self._lock = threading.RLock()  # a new step may need the memory of this node's old ones
+
+    def serve(self, holders: Sequence[object]) -> None:
+        """Keep room for one more set of data, for as long as these objects live."""
+        key = tuple(map(id, holders))
+        if holders and key not in self._data_sets:
+            self._data_sets.add(key)
+            for holder in holders:
+                weakref.finalize(holder, self._forget, key).atexit = False
+
+    def _forget(self, key: tuple[int, ...]) -> None:
+        self._data_sets.discard(key)
+        # Nothing is closed yet: the collector may call this in the middle of a device's work.
+        self._is_abandoned = not self._data_sets
+
+    def close_if_abandoned(self) -> None:
+        """Free the copies of data whose holders have all gone."""
+        while self._is_abandoned and self.give_up_memory():
+            pass
+        self._is_abandoned = False
 
     def described(self, position: int) -> tuple[str, ...]:
         """What a call says of an input. A parameter is contiguous, and a constant is known."""
@@ -99,20 +122,15 @@ class Replayer:
     def _add_step(self, arrays: Sequence[np.ndarray]) -> int:
         """A row for this call, which is held."""
         shapes = [array.shape for array in arrays]
-        alike = [entry for entry in self._entries if entry.shapes == shapes]
-        changes = {
-            entry: [n for n, snapshot in entry.snapshots.items() if not snapshot.matches(arrays[n])]
-            for entry in alike
-        }
-        found = next((entry for entry in alike if not changes[entry]), None)
-        for entry in alike if found is None else ():
-            wanted_elsewhere = any(s.is_of_another(arrays[n]) for n, s in entry.snapshots.items())
-            if not wanted_elsewhere and self._hold(entry):
-                return self._reload(entry, arrays, changes[entry])
-
-        for entry in tuple(self._entries):
-            if not entry.is_current() and self._hold(entry):
-                self._close(entry)
+        changes = {entry: entry.changed(arrays) for entry in self._entries}
+        found = next((e for e in self._entries if e.shapes == shapes and not changes[e]), None)
+        of_other_data = [entry for entry in self._entries if changes[entry]]
+        # With one for every set of data already, the oldest is likely of data that are gone.
+        is_full = len(of_other_data) >= max(len(self._data_sets), 1)
+        if found is None and is_full and (old := next(filter(self._hold, of_other_data), None)):
+            if old.shapes == shapes:
+                return self._reload(old, arrays, changes[old])
+            self._close(old)
         self._growing = found
         try:
             return self._grow(found, arrays)
@@ -138,15 +156,16 @@ class Replayer:
             self._entries.append(entry)
         return row
 
-    def _snapshot(self, arrays: Sequence[np.ndarray], position: int) -> Snapshot:
-        return Snapshot(arrays[position], moves=self.sources[position] is Source.DERIVED)
+    def _snapshot(self, arrays: Sequence[np.ndarray], position: int) -> Copy | Place:
+        array = arrays[position]
+        return Place.of(array) if self.sources[position] is Source.FROZEN else Copy(array)
 
     def _new_entry(self, arrays: Sequence[np.ndarray]) -> _Entry:
         preparation = self._prepare(arrays)
         snapshots = {
             n: self._snapshot(arrays, n)
             for n, source in enumerate(self.sources)
-            if source in (Source.DATA, Source.DERIVED) and arrays[n].size
+            if source in (Source.FROZEN, Source.DATA) and arrays[n].size
         }
         return _Entry(preparation, [array.shape for array in arrays], snapshots)
 
@@ -158,6 +177,8 @@ class Replayer:
         except BaseException:
             self._close(entry)
             raise
+        self._entries.remove(entry)
+        self._entries.append(entry)
         first, *others = entry.steps
         for row in entry.steps:
             self._write(row, entry, arrays)
@@ -170,12 +191,13 @@ class Replayer:
         words = [replay.HELD, step.times_run.ctypes.data, *step.launch]
         for n, array in enumerate(arrays):
             fields = [0] * replay.INPUT_WORDS
-            if snapshot := entry.snapshots.get(n):
-                fields[replay.IS_CURRENT] = snapshot.is_current.ctypes.data
+            snapshot = entry.snapshots.get(n)
+            if isinstance(snapshot, Place):
                 fields[replay.ADDRESS] = snapshot.address
-                if (copy := snapshot.copy) is not None:
-                    fields[replay.COPY], fields[replay.NBYTES] = copy.ctypes.data, copy.nbytes
-                    fields[replay.FIRST_BYTE] = snapshot.first_byte
+            elif isinstance(snapshot, Copy):
+                fields[replay.COPY] = snapshot.bytes.ctypes.data
+                fields[replay.NBYTES] = snapshot.bytes.size
+                fields[replay.FIRST_BYTE] = snapshot.first_byte
             elif n in step.staging:
                 fields[replay.STAGING] = step.staging[n].ctypes.data
                 fields[replay.NBYTES] = array.nbytes
@@ -187,9 +209,11 @@ class Replayer:
     def _hold(self, entry: _Entry) -> bool:
         """Claim all of an entry's rows, or none."""
         held = [row for row in entry.steps if replay.change_state(row, replay.READY, replay.HELD)]
-        for row in held if len(held) < len(entry.steps) else ():
+        if len(held) == len(entry.steps):
+            return True
+        for row in held:
             replay.change_state(row, replay.HELD, replay.READY)
-        return len(held) == len(entry.steps)
+        return False
 
     def _close(self, entry: _Entry) -> None:
         self._entries.remove(entry)
@@ -198,7 +222,7 @@ class Replayer:
         entry.preparation.close()
 
     def _close_one(self) -> bool:
-        for entry in sorted(self._entries, key=_Entry.is_current):
+        for entry in self._entries:
             if entry is not self._growing and self._hold(entry):
                 self._close(entry)
                 return True

@@ -4,8 +4,8 @@ import pytensor.tensor as pt
 from pytensor.tensor import TensorLike, TensorVariable
 
 from bayesops._cpu.jit import Kernel
+from bayesops._wording import whole_number
 from bayesops.ops.framework.base import as_floats
-from bayesops.ops.framework.checks import positive_integer
 from bayesops.ops.framework.device import resolve_device
 from bayesops.ops.framework.layout import channel_runs, fold, unfold
 from bayesops.ops.framework.on_device import Launches
@@ -54,7 +54,7 @@ def local_response_norm(
     array([[0.6, 0.8]])
     """
     x, alpha, beta, k = as_floats(x, alpha, beta, k)
-    op = Lrn(device=resolve_device(device), size=positive_integer("size", size))
+    op = Lrn(device=resolve_device(device), size=whole_number("size", size))
     runs = channel_runs(x)
     return unfold(op(fold(x, *runs), alpha, beta, k), x, *runs)
 

@@ -4,9 +4,8 @@ from collections.abc import Callable
 
 from bayesops.sgmcmc.target import Target
 
-type Listener = Callable[
-    [str, float], None
-]  # takes the stage, and the fraction of the budget spent
+# It takes the stage, and the fraction of the budget spent.
+type Listener = Callable[[str, float], None]
 
 # For each iteration that the user asks for, set-up may spend the lesser of these.
 _PASSES_PER_ITERATION, _WORK_PER_ITERATION = 30, 4e6

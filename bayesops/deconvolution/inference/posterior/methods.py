@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 import xarray as xr
 
+from bayesops._toolkit import Reporter, devices_elsewhere
 from bayesops.deconvolution.inference import cluster
 from bayesops.deconvolution.inference.posterior import calibration, laplace
 from bayesops.deconvolution.inference.posterior.draws import Recorder
@@ -14,8 +15,6 @@ from bayesops.deconvolution.inference.posterior.target import Target, numpy_targ
 from bayesops.deconvolution.inference.posterior.whitening import Whitening
 from bayesops.deconvolution.model.specification import Specification
 from bayesops.deconvolution.options import Settings
-from bayesops.deconvolution.progress import Reporter
-from bayesops.ops.framework.device import devices_elsewhere
 
 if TYPE_CHECKING:
     import pymc as pm

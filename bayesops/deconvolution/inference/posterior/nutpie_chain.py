@@ -12,7 +12,7 @@ import numpy as np
 import nutpie
 import pyarrow
 
-from bayesops._internals.of_nutpie import model_with_flow
+from bayesops._toolkit import model_with_flow
 
 type LogDensity = Callable[[np.ndarray], tuple[float, np.ndarray]]
 

@@ -21,7 +21,8 @@ import numpy as np
 import xarray as xr
 from scipy.special import erfcinv
 
-from bayesops._cpu.threads import num_threads, set_num_threads
+from bayesops import set_num_threads
+from bayesops._toolkit import Advance, num_threads
 from bayesops.deconvolution.inference import cluster
 from bayesops.deconvolution.inference.posterior.bijections import Affine
 from bayesops.deconvolution.inference.posterior.convergence import Monitor
@@ -32,7 +33,6 @@ from bayesops.deconvolution.inference.posterior.whitening import Whitening
 from bayesops.deconvolution.inputs.design import Design
 from bayesops.deconvolution.model.density import Values
 from bayesops.deconvolution.options import Settings
-from bayesops.deconvolution.progress import Advance
 
 if TYPE_CHECKING:
     from distributed import Client

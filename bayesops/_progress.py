@@ -9,12 +9,16 @@ from typing import Protocol
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
-_SECONDS_TO_ESTIMATE, _SECONDS_BETWEEN_LINES = 1.0, 30.0
+_SECONDS_TO_ESTIMATE = 1.0  # an earlier estimate would be mostly start-up
+_SECONDS_BETWEEN_LINES = 30.0  # keeps a long run's log short
 
 
 class Advance(Protocol):
-    def __call__(self, done: int, total: int | None = None, /) -> None:
-        """Report the amount done, and perhaps a new estimate of the total."""
+    def __call__(self, done: float, total: float | None = None, /, stage: str = "") -> None:
+        """Report the amount done, and perhaps a new estimate of the total.
+
+        Work without a total can name its `stage`, which is shown in place of the time left.
+        """
 
 
 def _in_words(seconds: float) -> str:
@@ -28,7 +32,7 @@ class Reporter:
     visible: bool
 
     @contextmanager
-    def task(self, description: str, total: int | None = None) -> Iterator[Advance]:
+    def task(self, description: str, total: float | None = None) -> Iterator[Advance]:
         console, start, next_line = Console(stderr=True), time.monotonic(), 0.0
         is_log = not (console.is_terminal or console.is_jupyter)
         columns = TextColumn(f"{description:<30}"), BarColumn(20), TimeElapsedColumn()
@@ -37,10 +41,12 @@ class Reporter:
         ) as bar:
             task = bar.add_task(description, total=total, left="")
 
-            def advance(done: int, new_total: int | None = None, /) -> None:
+            def advance(done: float, new_total: float | None = None, /, stage: str = "") -> None:
                 nonlocal next_line, total
                 total, elapsed = new_total or total, time.monotonic() - start
                 bar.update(task, completed=done, total=total)
+                if stage:
+                    bar.update(task, left=stage)
                 if not total or not 0 < done < total or elapsed < _SECONDS_TO_ESTIMATE:
                     return
                 left = elapsed * (total - done) / done

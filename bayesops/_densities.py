@@ -1,0 +1,66 @@
+"""From a PyMC model's log density to its gradient, and to machine code for both."""
+
+from collections.abc import Sequence
+
+import pymc as pm
+import pytensor
+from pymc.pytensorf import rewrite_pregrad
+from pytensor.compile.mode import get_mode
+from pytensor.compile.sharedvalue import SharedVariable
+from pytensor.gradient import NullTypeGradError
+from pytensor.graph import Variable, rewrite_graph
+from pytensor.graph.replace import graph_replace
+from pytensor.graph.traversal import graph_inputs
+
+from bayesops._errors import InputError
+from bayesops._saved_densities import CompiledTerms
+from bayesops._wording import listed
+from bayesops.ops.framework.data import FrozenInput
+from bayesops.ops.framework.machine_code import MachineCode
+
+
+def differentiate(
+    outputs: Sequence[Variable], free: dict[str, Variable], advice: str
+) -> tuple[list[Variable], list[Variable]]:
+    """The outputs in a stable form, and the first one's gradient.
+
+    `free` is by the names that the user knows, and `advice` is for a model that has no gradient.
+    """
+    stable = rewrite_pregrad(list(outputs))
+
+    def gradient(variables: list[Variable]) -> list[Variable]:
+        return pytensor.grad(stable[0], variables, disconnected_inputs="ignore")
+
+    def lacks_gradient(name: str) -> bool:
+        try:
+            gradient([free[name]])
+        except (NotImplementedError, NullTypeGradError):
+            return True
+        return False
+
+    try:
+        return stable, gradient(list(free.values()))
+    except (NotImplementedError, NullTypeGradError) as error:
+        names = listed(filter(lacks_gradient, free))
+        raise InputError(f"The model has no gradient for {names} ({error}). {advice}") from None
+
+
+def compile_terms(
+    model: pm.Model, terms: Sequence[Variable], checked: bool
+) -> tuple[CompiledTerms, list[SharedVariable]]:
+    """Code for the sum of some terms, and the shared variables whose values it takes.
+
+    Terms whose parameters and shapes are always valid need not be `checked`.
+    """
+    checks = "local_check_parameter_to_ninf_switch" if checked else "local_remove_check_parameter"
+    logp = rewrite_graph(model.logp(list(terms)), include=["canonicalize", checks])
+    roots = list(graph_inputs([logp]))
+    values = {rv.name: model.rvs_to_values[rv] for rv in model.free_RVs}
+    free = {name: value for name, value in values.items() if value in roots}
+    shared = [root for root in roots if isinstance(root, SharedVariable)]
+    data = [FrozenInput.like(variable) for variable in shared]
+    logp = graph_replace(logp, dict(zip(shared, data, strict=True)))
+    (logp,), gradient = differentiate([logp], free, "Use only operations that have one.")
+    mode = get_mode("NUMBA") if checked else get_mode("NUMBA").including("local_remove_all_assert")
+    code = MachineCode.compile([*free.values(), *data], [logp, *gradient], mode)
+    return CompiledTerms(code, list(free), [variable.name for variable in shared]), shared
