@@ -9,8 +9,8 @@ import pooch
 
 from bayesops._caches import cache_folder
 from bayesops._errors import InputError
-from bayesops._simulated import simulate_blood, simulate_tumours
 from bayesops.deconvolution.io import read_counts
+from bayesops.deconvolution.simulate import simulate_blood, simulate_tumours
 
 if TYPE_CHECKING:
     from anndata import AnnData
