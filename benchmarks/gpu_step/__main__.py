@@ -9,37 +9,33 @@ from pathlib import Path
 
 from benchmarks.harness import print_table  # isort: skip
 
-from benchmarks.first_release import CHECKOUT, FIRST_RELEASE, export_first_release
 from benchmarks.gpu_step.step import GRADIENTS, SHAPES, shapes_of
 from benchmarks.gpu_step.traffic import bytes_moved
-from tests.gpu.tools import OCLGRIND, standin_environment
+from tests.gpu.tools import OCLGRIND, ROOT, standin_environment
 
 
-def _printed(tree: Path, environment: dict[str, str], *arguments: object) -> str:
-    """Run step.py with the package in `tree`."""
-    path = os.pathsep.join([str(tree), environment.get("PYTHONPATH", str(CHECKOUT))])
+def _printed(environment: dict[str, str], *arguments: object) -> str:
     command = [sys.executable, "-m", "benchmarks.gpu_step.step", *map(str, arguments)]
-    variables = os.environ | environment | {"PYTHONPATH": path}
-    return subprocess.check_output(command, cwd=tree, env=variables, text=True)
+    return subprocess.check_output(command, cwd=ROOT, env=os.environ | environment, text=True)
 
 
-def host_times(first: Path, work: Path) -> None:
+def host_times(work: Path) -> None:
     environment = standin_environment(work, work / "cache")
-    runs = ((first, {}), (CHECKOUT, {}), (CHECKOUT, {"BAYESOPS_CUDA_GRAPHS": "0"}))
-    columns = [_printed(tree, environment | setting, "time").split() for tree, setting in runs]
+    settings = ({}, {"BAYESOPS_CUDA_GRAPHS": "0"})
+    columns = [_printed(environment | setting, "time").split() for setting in settings]
     cases = [(shape, form) for form in ("op", "distribution") for shape in SHAPES]
     rows = [
-        [*case, float(before), float(now), float(before) / float(now), float(plain)]
-        for case, before, now, plain in zip(cases, *columns, strict=True)
+        [*case, float(graphs), float(plain)]
+        for case, graphs, plain in zip(cases, *columns, strict=True)
     ]
-    header = ["S, G, K", "Through", FIRST_RELEASE, "Now", "Times faster", "Now, plain launches"]
+    header = ["S, G, K", "Through", "CUDA graphs", "Plain launches"]
     print_table("Host time of a step, ms", header, rows)
 
 
 def _exponentials(work: Path, genes: int, gradients: tuple[str, ...]) -> float:
     """Oclgrind counts every instruction, so two samples and a low rank must do."""
     environment = OCLGRIND | {"OCLGRIND_INST_COUNTS": "1", "BAYESOPS_CACHE_DIR": str(work)}
-    report = _printed(CHECKOUT, environment, "once", genes, *gradients).partition("STEP")[2]
+    report = _printed(environment, "once", genes, *gradients).partition("STEP")[2]
     calls = re.findall(r"([\d,]+) - call _Z3expd", report)
     return sum(int(number.replace(",", "")) for number in calls) / (2 * genes)
 
@@ -59,6 +55,5 @@ def device_work(work: Path) -> None:
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
-        export_first_release(Path(folder, FIRST_RELEASE))
-        host_times(Path(folder, FIRST_RELEASE), Path(folder))
+        host_times(Path(folder))
         device_work(Path(folder))

@@ -1,7 +1,7 @@
 """One step, as `deconvolve` has it: four sources, and a fixed dispersion for each count.
 
-This runs with the first release too. `time` prints the host's milliseconds on a stand-in driver
-that does nothing. `once GENES GRADIENT...` prints STEP, and then takes one under OpenCL.
+`time` prints the host's milliseconds on a stand-in driver that does nothing.
+`once GENES GRADIENT...` prints STEP, and then takes one under OpenCL.
 """
 
 import ctypes
