@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import shutil
 import signal
 import subprocess
@@ -178,10 +179,7 @@ def test_names_that_the_font_lacks_give_one_note(tmp_path, caplog):
     assert list(bo.load(tmp_path / "out").proportions["source"][:2]) == ["腫瘍", "正常é"]
 
 
-@pytest.mark.parametrize("can_exchange", [True, False])
-def test_only_force_replaces_and_only_what_bayesops_wrote(earlier, can_exchange, monkeypatch):
-    if not can_exchange:
-        monkeypatch.setattr(folders, "_exchange", lambda *_: False)
+def test_only_force_replaces_and_only_what_bayesops_wrote(earlier):
     result = bo.load(earlier)
     result.run["seed"] = 99
     with pytest.raises(bo.InputError, match="--force"):
@@ -194,6 +192,22 @@ def test_only_force_replaces_and_only_what_bayesops_wrote(earlier, can_exchange,
 
     result.save(earlier, force=True)
     assert bo.load(earlier).run["seed"] == 99
+    assert list(earlier.parent.iterdir()) == [earlier]
+
+
+@pytest.mark.parametrize("failure", [OSError, KeyboardInterrupt])
+def test_the_earlier_result_comes_back_if_the_new_one_cannot_take_its_place(
+    earlier, failure, monkeypatch
+):
+    def rename(path, target):
+        if path.suffix == ".partial":
+            raise failure
+        os.rename(path, target)
+
+    monkeypatch.setattr(Path, "rename", rename)
+    with pytest.raises(failure), folders.writing(earlier, force=True) as staging:
+        (staging / "new").touch()
+    assert contents(earlier) == contents(FORMAT_1)
     assert list(earlier.parent.iterdir()) == [earlier]
 
 

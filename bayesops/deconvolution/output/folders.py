@@ -1,9 +1,7 @@
 """Output folders that appear whole or not at all, and never replace anyone's own files."""
 
-import ctypes
 import os
 import shutil
-import sys
 import tempfile
 import uuid
 from collections.abc import Iterator
@@ -14,7 +12,6 @@ from bayesops._errors import InputError
 from bayesops.deconvolution.output.record import read_record
 
 _DESKTOP_LITTER = {".DS_Store", "Thumbs.db"}
-_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 
 def _refuse_to_replace(folder: Path, force: bool) -> None:
@@ -76,24 +73,16 @@ def check_destination(folder: str | os.PathLike[str], force: bool) -> Path:
     return path
 
 
-def _exchange(first: Path, second: Path) -> bool:
-    """Swap two folders in one step, where the system can."""
-    rename = getattr(ctypes.CDLL(None), "renameat2", None) if sys.platform == "linux" else None
-    paths = _AT_FDCWD, os.fsencode(first), _AT_FDCWD, os.fsencode(second)
-    return rename is not None and rename(*paths, _RENAME_EXCHANGE) == 0
-
-
 def _publish(staging: Path, folder: Path) -> None:
-    if not folder.exists():
-        staging.rename(folder)
-    elif not _exchange(staging, folder):
-        earlier = staging.with_suffix(".earlier")
-        try:
+    """An earlier result is only moved aside, and comes back unless the new one took its place."""
+    earlier = staging.with_suffix(".earlier")
+    try:
+        if folder.exists():
             folder.rename(earlier)
-            staging.rename(folder)
-        finally:
-            if earlier.exists():
-                earlier.rename(staging if folder.exists() else folder)
+        staging.rename(folder)
+    finally:
+        if earlier.exists():
+            earlier.rename(staging if folder.exists() else folder)
 
 
 @contextmanager
