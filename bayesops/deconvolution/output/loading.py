@@ -15,6 +15,7 @@ from bayesops.deconvolution.output.comparison import TABLES, Comparison
 from bayesops.deconvolution.output.result import Deconvolution, Scores
 
 _SENTENCES = ("unit", "scale", "convergence")
+_TEXT_COLUMNS = ["sample", "source", "gene", "symbol", "contrast", "changed_in"]
 _TABLES = {
     "scores": ("proportions", "fit"),
     "deconvolution": ("proportions", "fit", "profiles"),
@@ -85,11 +86,11 @@ def read_result(folder: str | os.PathLike[str], with_expression: bool) -> Scores
     folder = Path(folder).expanduser()
     run, tables = _read_run(folder), {}
     sums = ["sums"] if run.get("similar_sources") else []  # from format 3 on
+    text_columns = [*_TEXT_COLUMNS, "value"] if run.get("groups") else _TEXT_COLUMNS
     for name in [*_TABLES[run["kind"]], *sums]:
         with _reading_file(folder / f"{name}.csv") as path:
-            tables[name] = io.read_written_csv(path)
+            tables[name] = io.read_written_csv(path, text_columns)
     if run["kind"] == "comparison":
-        tables["genes"]["changed_in"] = tables["genes"]["changed_in"].fillna("").astype(str)
         return Comparison(**tables, run=run)
     if run["kind"] == "scores":
         result = Scores(**tables, run=run)
