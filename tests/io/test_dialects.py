@@ -241,15 +241,34 @@ def test_the_extension_is_ignored(put, name):
         assert_same(read_counts(put(stored, name)), COUNTS)
 
 
-def test_lines_added_on_windows_to_a_file_of_utf8(put):
-    sheet = read_samples(put("sample,source\nZoë,Tümor\n".encode() + "b,Tümor\n".encode("cp1252")))
+@pytest.mark.parametrize("shift", range(4))
+def test_a_long_file_of_letters_is_judged_by_whole_ones(put, shift):
+    names = [f"{'g' * shift}{at}{'é腫' * 200}" for at in range(1400)]
+    content = "gene,a\n" + "".join(f"{name},2\n" for name in names)
+    for encoding in ("utf-8", "utf-16", "utf-16-be"):
+        assert read_counts(put(content.encode(encoding))).index.tolist() == names
+
+
+def test_windows_text_far_below_utf8_is_refused(put):
+    start = "gene,Zoë\n" + "".join(f"{at:>1000}x,1\n" for at in range(1100))
+    assert_refused(lambda: read_counts(put(start.encode() + b"\xe9,2\n")), "mixes encodings")
+
+
+def test_windows_text_is_noted(put):
+    sheet = read_samples(put("sample,source\nZoë,Tümor\nb,Tümor\n".encode("cp1252")))
     assert sheet.source.to_dict() == {"Zoë": "Tümor", "b": "Tümor"}
     assert sum("Windows-1252" in note for note in sheet.notes) == 1
 
 
-def test_descriptions_in_another_encoding_do_not_stop_the_counts(put):
-    counts = read_counts(put("gene,about,a\ng,Å ç,1\n".encode("mac_roman")))
-    assert counts.to_dict() == {"a": {"g": 1}}
+@pytest.mark.parametrize(
+    "content",
+    [
+        "sample,source\nZoë,Tümor\n".encode() + "b,Tümor\n".encode("cp1252"),
+        "sample,source\nÅ,ç\n".encode("mac_roman"),
+    ],
+)
+def test_mixed_and_other_encodings_are_refused(put, content):
+    assert_refused(lambda: read_samples(put(content)), "mixes encodings", "CSV UTF-8")
 
 
 def test_a_quoted_list_of_many_exons(put):

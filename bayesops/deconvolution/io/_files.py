@@ -1,7 +1,7 @@
 """Open a file by what it holds, whatever it is called: compression, format and encoding."""
 
+import json
 import os
-import re
 import zipfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -28,7 +28,6 @@ _FOREIGN = {
     b"<html": "a web page, as a failed download leaves. Download the table again",
     b"version https://git-lfs": "a Git LFS pointer. Fetch its content with `git lfs pull`",
 }
-_WIDE_ENCODINGS = ["utf_16", "utf_16_le", "utf_16_be", "utf_32"]
 _WINDOWS = Note("The text is not UTF-8, so it was read as Windows-1252.")
 
 
@@ -131,8 +130,10 @@ class TextFile:
         self.path = path
         self.notes: list[Note] = []
         with open_bytes(path) as (stream, file):
-            self.n_lines, start, end = _limits.scan_text(path, stream, file, max_bytes, max_lines)
-        self._encoding = _encoding(path, start) if b"\0" in start else "utf_8_sig"
+            self.n_lines, sample, end = _limits.scan_text(path, stream, file, max_bytes, max_lines)
+        self._encoding = _encoding(path, sample, is_cut=sample is not end)
+        if self._encoding == "cp1252":
+            self.notes.append(_WINDOWS)
         if end.rstrip(b"\0")[-1:].isdigit():
             text = "The last line has no end. If the file was cut short, its last number is wrong."
             self.notes.append(Note(text))
@@ -140,22 +141,35 @@ class TextFile:
     def lines(self) -> Iterator[str]:
         """The lines without their ends."""
         with open_bytes(self.path) as (stream, _):
-            for line in TextIOWrapper(stream, self._encoding, "surrogateescape"):
-                # Lines that were added on Windows may follow lines of UTF-8.
-                if not line.isascii() and re.search("[\udc80-\udcff]", line):
-                    line = line.encode(errors="surrogateescape").decode("cp1252", "replace")
-                    if _WINDOWS not in self.notes:
-                        self.notes.append(_WINDOWS)
-                yield line.rstrip("\n")
+            try:
+                for line in TextIOWrapper(stream, self._encoding):
+                    yield line.rstrip("\n").removeprefix("\ufeff")
+            except UnicodeDecodeError as error:
+                raise _not_text(self.path) from error
 
 
-def _encoding(path: Path, start: bytes) -> str:
-    from charset_normalizer import from_bytes
+def _not_text(path: Path) -> InputError:
+    return InputError(
+        f"{path} is not UTF-8, UTF-16 or Windows-1252 text throughout: it mixes encodings, has "
+        'another, or is truncated or binary. Check its letters, and save it as "CSV UTF-8".'
+    )
 
-    # In UTF-16 and UTF-32 every digit has a zero byte. Text with only a few is UTF-8 with stray
-    # zeros, unless it has a byte-order mark.
-    encodings = _WIDE_ENCODINGS if 10 * start.count(0) > len(start) else ["utf_8", "utf_16"]
-    match = from_bytes(start, threshold=1.0, cp_isolation=encodings).best()  # tables are messy
-    if match is None:
-        raise InputError(f"{path} is binary data, or truncated text. Save it as UTF-8 CSV.")
-    return match.encoding.replace("utf_8", "utf_8_sig")
+
+def _encoding(path: Path, sample: bytes, is_cut: bool) -> str:
+    # It takes the first candidate that decodes. Detectors that go by statistics take short tables
+    # of UTF-8 for Windows-1252.
+    from bs4 import UnicodeDammit
+
+    if is_cut:  # inside a letter, perhaps, which would rule out the right encoding
+        sample = sample[: next((n for n in range(len(sample), 0, -4) if sample[n - 1] < 128), 0)]
+    # Latin-1 decodes anything, which keeps the library from going on to guess.
+    candidates = [json.detect_encoding(sample), "cp1252", "latin-1"]
+    encoding = UnicodeDammit(sample, user_encodings=candidates).original_encoding or "utf-8"
+    if encoding == "latin-1" or (encoding == "cp1252" and _holds_unicode(sample)):
+        raise _not_text(path)
+    return encoding
+
+
+def _holds_unicode(sample: bytes) -> bool:
+    """Whether any of it is UTF-16 or UTF-8, which Windows-1252 would garble without an error."""
+    return b"\0" in sample or not sample.decode(errors="ignore").isascii()

@@ -7,17 +7,17 @@ from typing import IO
 from bayesops._errors import InputError
 
 MAX_LABELS = 2_000_000  # lines of a table, genes, or samples
-MAX_CELLS = 2_000_000_000
-MAX_LINE_BYTES = 32 << 20
-MAX_TEXT_BYTES = 16 << 30
-MAX_WORKBOOK_BYTES = 2 << 30
+MAX_CELLS = 2_000_000_000  # 8 GB as 32-bit integers
+MAX_LINE_BYTES = 32 << 20  # a line is held whole; this is 16 bytes for each of MAX_LABELS
+MAX_TEXT_BYTES = 16 << 30  # about 8 bytes for each of MAX_CELLS
+MAX_WORKBOOK_BYTES = 2 << 30  # unpacked; lower than for text, since XML is slow to parse
 MAX_SMALL_TABLE_BYTES = 256 << 20  # sample sheets, markers and transcript tables
-MAX_FILES = 200_000
+MAX_FILES = 200_000  # more suggests the wrong folder, such as a whole home
 # Real counts pack by about 3 to 1, and the sparsest by under 100 to 1.
 MAX_EXPANSION = 250
-EXPANSION_ALLOWANCE = 64 << 20
+EXPANSION_ALLOWANCE = 64 << 20  # this much does no harm, however well it packs
 
-BLOCK_CELLS = 2_000_000  # values handled at a time
+BLOCK_CELLS = 2_000_000  # values handled at a time: 16 MB of floats
 _KEEP_LESS = "Keep only the genes and samples that you need."
 
 
@@ -64,13 +64,17 @@ def scan_text(
 ) -> tuple[int, bytes, bytes]:
     """Hold the text that `stream` unpacks from `file` to the limits.
 
-    Returns its number of lines, and its first and last megabyte.
+    Returns its number of lines, the first megabyte that is not all ASCII (or else the very first),
+    and the last megabyte.
     """
     name, packed = str(path), path.stat().st_size
     check_unpacked(name, packed, packed, max_bytes)
-    lines, size, unbroken, first, last = 0, 0, 0, b"", b""
+    lines, size, unbroken, sample, last = 0, 0, 0, b"", b""
     while chunk := stream.read(1 << 20):
-        first, last, size = first or chunk, chunk, size + len(chunk)
+        if sample.isascii() and not chunk.isascii():
+            chunk += stream.read(1 << 12)  # the letter that was found may be its very last
+            sample = chunk
+        sample, last, size = sample or chunk, chunk, size + len(chunk)
         ends = max(chunk.count(b"\n"), chunk.count(b"\r") if b"\r" in chunk else 0)
         lines += ends
         unbroken = 0 if ends else unbroken + len(chunk)
@@ -91,4 +95,4 @@ def scan_text(
                     f"{name} has far more than the limit of {MAX_CELLS:,} values, to judge by its "
                     f"start. {_KEEP_LESS}"
                 )
-    return lines + 1, first, last
+    return lines + 1, sample, last
