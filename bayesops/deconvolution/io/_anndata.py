@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     type Values = np.ndarray | sparray | Dataset | CSRDataset | CSCDataset  # samples x genes
 
 _COUNT_LAYERS = ("counts", "count", "rawcounts", "raw")
-_VALUES_TO_JUDGE = 10_000  # not counting zeros
+_VALUES_TO_JUDGE = 10_000  # not counting zeros: enough to meet a fraction without reading an atlas
 
 
 class Elements(NamedTuple):

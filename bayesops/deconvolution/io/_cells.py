@@ -24,8 +24,8 @@ from bayesops.deconvolution.io._values import LARGEST_LOG
 if TYPE_CHECKING:
     from bayesops.deconvolution.io._anndata import Values
 
-_CHUNK_VALUES = 8_000_000
-_FEW_CELLS = 10
+_CHUNK_VALUES = 8_000_000  # 64 MB of floats at a time, whatever the size of the atlas
+_FEW_CELLS = 10  # a cell shows only some of its type's genes, so fewer leave many unseen
 _MOST_DONORS = 50  # the rest are pooled, which bounds the memory
 _NO_LABEL = ("", "na", "nan", "n/a", "none", "<na>")
 _TYPE_WORDS = ("type", "annot")

@@ -18,7 +18,7 @@ from bayesops.deconvolution.io._samples import SAMPLE_HEADERS, distinct_rows
 
 # Other marks for a gap among numbers are names of groups: a treatment "none", a receptor "-".
 _NO_GROUP = frozenset(("", "na", "n/a", "n.a.", "nan", "<na>", "null", "#n/a", "?"))
-_FEW_VALUES = 5
+_FEW_VALUES = 5  # so few distinct numbers may be codes of groups, such as stages
 
 
 class Covariates(NamedTuple):

@@ -20,11 +20,11 @@ _ID_WORDS = re.compile(
     r"(?i:gene|entrez|ncbi|probe|feature|locus|transcript|sample|patient)"
     r"|(?i:(?<![a-z])id(?![a-z]))|[a-z]I[Dd]$|^\.\.\.1$"  # readr's name for a blank header
 )
-_FEWEST_ROWS_TO_JUDGE = 20
-_LEAST_DISTINCT_SHARE = 0.8
+_FEWEST_ROWS_TO_JUDGE = 20  # in fewer, ids could follow the samples by chance
+_LEAST_DISTINCT_SHARE = 0.8  # a few ids may repeat, but low counts repeat all the time
 # Samples rise and fall together from gene to gene, and ids do not follow them.
 _MOST_RANK_CORRELATION = 0.5
-_COLUMNS_TO_COMPARE = 10
+_COLUMNS_TO_COMPARE = 10  # samples are alike, so more would only take longer
 
 
 def find_id_column(

@@ -11,8 +11,8 @@ from bayesops.deconvolution.io._notes import Note, counted, listed
 from bayesops.deconvolution.io._values import Summary, check_scale, summarize
 
 _ROUNDING = 1e-3  # of a total whose parts were rounded one by one
-_FEWEST_GENES_TO_COMPARE = 100
-_COLUMNS_TO_COMPARE = 30
+_FEWEST_GENES_TO_COMPARE = 100  # in a small panel, columns agree or differ by chance
+_COLUMNS_TO_COMPARE = 30  # enough to hold a typical one, however wide the table
 
 
 def check_counts(

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from scipy.sparse import sparray
 
 TRANSPOSED = Note("The table has samples in rows and genes in columns, so it was transposed.")
-_SPOOL_BYTES = 16 << 20
+_SPOOL_BYTES = 16 << 20  # a streamed table that is larger goes to disk, to bound the memory
 
 
 @dataclass(frozen=True)

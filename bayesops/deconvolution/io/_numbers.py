@@ -17,7 +17,7 @@ _PLAIN = {
     mark: re.compile(rf"(?i)[+-]?((\d+[{mark}]?\d*|[{mark}]\d+)(e[+-]?\d+)?|inf(inity)?)")
     for mark in ".,"
 }
-ENOUGH_TO_TELL = 20
+ENOUGH_TO_TELL = 20  # values; so many do not all have the same form by chance
 
 
 def is_gap(cell: str) -> bool:

@@ -27,7 +27,7 @@ _FILE_SUFFIX = re.compile(
     r"|featurecounts|gene_reads|rna_seq|augmented_star_gene_counts|matrix)"
     r"|\.(csv|tsv|txt|tab|xlsx|gct|sf|out|mtx|h5ad|gz|bz2|xz|zst|zip))+$"
 )
-_DEEPEST = 3
+_DEEPEST = 3  # folders; it reaches run/sample/tool/quant.sf without walking a whole disk
 
 
 def find_count_files(folder: Path, transcripts: bool) -> tuple[list[Path], list[Note]]:

@@ -28,10 +28,10 @@ if TYPE_CHECKING:
 
 type ReferenceSource = TableSource | AnnData | Reference
 
-_LOG_RANGE = (2, LARGEST_LOG)  # of a table's largest value
+_LOG_RANGE = (2, LARGEST_LOG)  # of a table's largest value; below it lie shares of one
 # Expression is skewed, and its logarithm is not: the largest value over the mean tells them apart.
 _SKEW_OF_LOGS, _SKEW_OF_EXPRESSION = 8, 50
-_FEWEST_GENES_TO_JUDGE = 50
+_FEWEST_GENES_TO_JUDGE = 50  # the largest of n values is at most n times their mean
 _OPTIONS = re.compile(r"--(layer|worksheet|decimal)\b")
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-MOST_TYPES = 100
+MOST_TYPES = 100  # more suggests a column of cells or clusters, or a transposed table
 _CELLS_FOR_HALF_WEIGHT = 20  # a donor with many more cells than this counts no more than another
 _PRIOR_DONORS = 4  # donors' worth of weight that a type's average variation gets, for each gene
 _READS_TO_SEE_VARIATION = 10  # with fewer in a donor, a gene's variation is mostly noise

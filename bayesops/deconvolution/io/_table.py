@@ -24,9 +24,9 @@ from bayesops.deconvolution.io._numbers import is_number
 type Row = tuple[int, str]
 type Cells = tuple[int, list[str]]
 
-_PEEK_CHARACTERS = 1 << 20
+_PEEK_CHARACTERS = 1 << 20  # bounds the look at the first rows of a very wide table
 _SEP_LINE = re.compile(r'(?i)"?sep=(.)"?[\t,;]*')
-_LONGEST_CELL_LINES = 50
+_LONGEST_CELL_LINES = 50  # a quote that stays open longer is a slip, not a remark
 
 
 class Table(ABC):

@@ -10,9 +10,9 @@ from bayesops.deconvolution.io._notes import Note, counted, listed
 from bayesops.deconvolution.io._numbers import ENOUGH_TO_TELL
 
 LARGEST_LOG = 30  # log2 of a billion reads
-_FEWEST_GENES_TO_JUDGE = 10
-_LARGEST_COUNT = 2.0**53
-_EXCERPT_GENES = 400
+_FEWEST_GENES_TO_JUDGE = 10  # fewer can add up to a round total by chance
+_LARGEST_COUNT = 2.0**53  # beyond it, a float no longer holds every whole number
+_EXCERPT_GENES = 400  # enough to know a correlation between columns to about 0.05
 _USED_AS_COUNTS = Note(
     "The values are normalised (TPM, CPM or the like) and are used as if they were counts, "
     "so intervals may be too narrow or too wide.",

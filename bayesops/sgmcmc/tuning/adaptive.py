@@ -32,14 +32,16 @@ from bayesops.sgmcmc.tuning.calibration import Noise
 from bayesops.sgmcmc.tuning.planning import Dynamics
 from bayesops.sgmcmc.tuning.variational import MeanField
 
+# Each window ends in costly probes, and a shorter one cannot show how alike its draws are.
 _MOST_WINDOWS, _SHORTEST_WINDOW = 5, 25
+# A probe costs gradients, and the windows average out its noise.
 _POINTS_PER_WINDOW, _PROBES_PER_POINT = 3, 4
 _STEP_MARGIN = 0.8  # times 1 / sqrt(curvature); the chain may wander to where that is 6 times more
 _NOISE_ALLOWANCE = 0.15  # what gradient noise may add to the variance, in the worst direction
 _WORK_PER_DRAW, _PASSES_PER_DRAW = 2e7, 4  # a draw may cost the greater of these
-_LONGEST_THIN = 1000
+_LONGEST_THIN = 1000  # bounds the wait for a chain that hardly moves
 _AUTOCORRELATION_TIME = 3.0  # in draws: what thinning aims at, for nine monitored rows in ten
-_MONITORED_ROWS = 200
+_MONITORED_ROWS = 200  # leaves 20 above the ninth decile, at little cost for each draw
 
 
 def monitor(target: Target, draws: np.ndarray) -> np.ndarray:

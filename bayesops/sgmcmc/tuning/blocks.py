@@ -20,15 +20,15 @@ from bayesops.sgmcmc.kernels.factor import Factor
 from bayesops.sgmcmc.target import Target
 from bayesops.sgmcmc.tuning.hessian import Hessian, inverse_root
 
-TYPICAL_PRODUCTS = 30
+TYPICAL_PRODUCTS = 30  # with the Hessian; only used to share out the budget
 
-_FEWEST_GROUPS = 20
-_LARGEST_BLOCK = 24
-_MOST_SHARED = 200
-_LANCZOS_ROUNDS = 4
+_FEWEST_GROUPS = 20  # fewer are cheap to treat as shared parameters
+_LARGEST_BLOCK = 24  # each member of a block costs a product with the Hessian
+_MOST_SHARED = 200  # so does each shared parameter, and each adds to the cost of every step
+_LANCZOS_ROUNDS = 4  # each adds directions, which every later step must pay for
 _DISAGREEMENT = 0.05  # between two probes of an entry whose diagonal is near 1
-_NEGLIGIBLE_RESIDUAL = 1e-3
-_LEAST_CURVATURE = 1e-4
+_NEGLIGIBLE_RESIDUAL = 1e-3  # a shorter direction is mostly the error of finite differences
+_LEAST_CURVATURE = 1e-4  # a flat direction is stretched at most a hundredfold
 
 
 def approximate(

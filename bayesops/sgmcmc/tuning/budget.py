@@ -9,6 +9,7 @@ type Listener = Callable[[str, float], None]
 
 # For each iteration that the user asks for, set-up may spend the lesser of these.
 _PASSES_PER_ITERATION, _WORK_PER_ITERATION = 30, 4e6
+# Even a short run, or one on huge data, needs a centre and a curvature.
 _FEWEST_ITERATIONS, _FEWEST_PASSES = 500, 300
 
 

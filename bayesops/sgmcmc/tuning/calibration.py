@@ -14,7 +14,8 @@ from bayesops.sgmcmc.preconditioners import force
 from bayesops.sgmcmc.target import Target
 from bayesops.sgmcmc.tuning.hessian import Hessian
 
-POWER_ITERATIONS = 8
+POWER_ITERATIONS = 8  # a step size needs the largest curvature only roughly
+# 128 errors in all give a variance to about an eighth.
 _STOPS_ALONG_A_CHAIN, _ERRORS_PER_STOP = 32, 4
 
 

@@ -24,19 +24,22 @@ from bayesops.sgmcmc.tuning.calibration import Noise
 from bayesops.sgmcmc.tuning.laplace import Laplace, Structure
 from bayesops.sgmcmc.tuning.planning import Dynamics
 
-FEWEST_DRAWS_TO_LEARN_FROM = 50
+FEWEST_DRAWS_TO_LEARN_FROM = 50  # fewer give a variance no better than to a fifth
 
 _PILOT = Options(method="sghmc")
+# The pilots share one budget: more of them, or more thinning, would leave each few draws.
 _MOST_PILOT_CHAINS, _LONGEST_PILOT_THIN = 4, 50
+# The first windows can agree before the chains have spread; the cap ends pilots that never settle.
 _FEWEST_WINDOWS, _MOST_WINDOWS = 3, 12
-_SHORTEST_WINDOW = 200  # draws, over all pilot chains
+_SHORTEST_WINDOW = 200  # draws over all pilot chains; at best they give a variance to a tenth
 _LAPLACE_MISMATCH = 0.2  # root mean square error of the force, in the worst coordinate
 # What gradient noise may add to the variance, in the direction where it is worst.
 _NOISE_IF_GAUSSIAN, _NOISE_OTHERWISE, _NOISE_IN_PILOTS = 0.05, 0.09, 0.2
 _MOMENTUM_MUST_SAVE = 2.0  # before it takes the place of SGLD
-_LEVERAGE_PROBES = 24
+_LEVERAGE_PROBES = 24  # each costs two passes, and rough scores only make the batches noisier
+# Steps that any draw may take, and a bound on the wait for a chain that hardly moves.
 _CHEAP_THIN, _LONGEST_THIN = 20, 1000
-_WORK_PER_DRAW = 3e7
+_WORK_PER_DRAW = 3e7  # between those two, the cost of a step decides
 _THIN_WITHOUT_BATCHES = 400  # always allowed, since NUTS may take more gradients still
 
 

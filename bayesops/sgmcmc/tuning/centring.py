@@ -23,7 +23,9 @@ from bayesops.sgmcmc.tuning.blocks import candidate_groups
 from bayesops.sgmcmc.tuning.hessian import Hessian
 from bayesops.sgmcmc.tuning.variational import MeanField
 
+# Two groups are no hierarchy, and the trials grow with the square of a block's size.
 _FEWEST_GROUPS, _LARGEST_BLOCK = 3, 8
+# A symmetry holds for any rows, so a few do; trials beyond the unknowns rule out chance solutions.
 _ROWS_PER_TRIAL, _SPARE_TRIALS = 64, 12
 _TOLERANCE = 1e-4  # wide enough for float32
 

@@ -16,10 +16,10 @@ from bayesops.sgmcmc.tuning.budget import Budget
 from bayesops.sgmcmc.tuning.hessian import Hessian, inverse_root
 from bayesops.sgmcmc.tuning.variational import ExpectedLogDensity, MeanField
 
-_LARGEST_ALWAYS_DENSE = 100
-_MOST_ROUNDS = 4
-_ROWS_PER_PARAMETER = 50
-_WORK_PER_HESSIAN = 2e9
+_LARGEST_ALWAYS_DENSE = 100  # parameters; up to here the whole Hessian is cheap
+_MOST_ROUNDS = 4  # each takes a new Hessian, and Newton's method needs few if it works at all
+_ROWS_PER_PARAMETER = 50  # keeps the error of a Hessian from some rows well below its size
+_WORK_PER_HESSIAN = 2e9  # a preconditioner need not be exact, so large data are subsampled
 
 
 class Structure(Enum):

@@ -12,7 +12,7 @@ import numpy as np
 type Objective = Callable[[np.ndarray], tuple[float, np.ndarray]]
 type History = deque[tuple[np.ndarray, np.ndarray]]  # each move, and the fall in the gradient
 
-_MEMORY = 20
+_MEMORY = 20  # moves; the top of the 3 to 20 that Nocedal and Wright advise, as gradients are dear
 _NEGLIGIBLE_GAIN = 1e-3  # in units of log density
 
 

@@ -17,8 +17,8 @@ from bayesops.sgmcmc.tuning.budget import Budget
 from bayesops.sgmcmc.tuning.centred import CentredRecipe
 from bayesops.sgmcmc.tuning.variational import Fitter, MeanField
 
-_SHARE_PER_FIT = 0.15  # of the budget
-_LARGEST_MIXTURE = 200  # parameters
+_SHARE_PER_FIT = 0.15  # of the budget, so that several fits leave most of it to the pilots
+_LARGEST_MIXTURE = 200  # parameters; a larger model with many modes is likelier a network
 
 
 class Recipe(Protocol):

@@ -16,11 +16,11 @@ from bayesops.sgmcmc import estimators
 from bayesops.sgmcmc.target import Target
 from bayesops.sgmcmc.tuning import lbfgs
 
-_PAIRS = 8
-_VALUES_PER_ITERATION = 2**21  # of data
-_ROWS_PER_PARAMETER = 50
-_MOST_ITERATIONS = 400
-_VARIABLES_TO_MIRROR = 6  # the largest
+_PAIRS = 8  # of opposite draws, whose errors of first order cancel; each costs two gradients
+_VALUES_PER_ITERATION = 2**21  # of data; the fit is only a start, so large data are subsampled
+_ROWS_PER_PARAMETER = 50  # but with too few rows it would fit the subsample's noise
+_MOST_ITERATIONS = 400  # ends a fit that creeps along a ridge before the budget does
+_VARIABLES_TO_MIRROR = 6  # the largest, since every pair of them is tried
 # Two fits are apart if the log density between them sags by more than this.
 _BARRIER, _BARRIER_PER_OBSERVATION = 10.0, 0.003
 
