@@ -227,7 +227,7 @@ def test_streaming_memory_does_not_follow_the_table(put, monkeypatch):
 
 def test_importing_the_readers_loads_no_sampler_and_no_format_library():
     heavy = {"pymc", "pytensor", "numba", "scipy"}
-    heavy |= {"anndata", "h5py", "openpyxl", "xopen", "charset_normalizer"}
+    heavy |= {"anndata", "h5py", "openpyxl", "xopen", "bs4"}
     code = f"import sys, bayesops.deconvolution.io; print({heavy} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
 
