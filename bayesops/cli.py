@@ -81,8 +81,8 @@ _reference = _options(
 _fitting = _options(
     click.option(
         "--method",
-        type=click.Choice(["nuts", "laplace", "advi"]),
-        help="laplace and advi are quick and approximate.  [default: nuts]",
+        metavar="[nuts|laplace]",
+        help="laplace is quick and approximate.  [default: nuts]",
     ),
     click.option(
         "--genes",
@@ -186,7 +186,7 @@ def deconvolve(counts: tuple[str, ...], **options: Any) -> None:
 @click.option("--signature", metavar="FILE", help="A signature that you trained yourself.")
 @click.option(
     "--method",
-    type=click.Choice(["nuts", "laplace", "advi"]),
+    metavar="[nuts|laplace]",
     help="How the fractions of the reads are fitted.  [default: laplace]",
 )
 @click.option("--draws", type=int, help="[default: 1000]")

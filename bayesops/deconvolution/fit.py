@@ -176,10 +176,10 @@ def deconvolve(
         The most low-rank factors that a source may have. The default is two for a source with
         pure samples, or none beside markers, and one for the unknown.
     method
-        "nuts", or an approximation: "laplace", which is quickest and checks itself, or "advi".
+        "nuts", or "laplace", a quick approximation that checks itself.
     draws
         Draws for each chain. By default, NUTS goes on until every proportion has a bulk ESS of 400
-        and an R-hat of 1.01, up to 1,000 draws. The approximations give 1,000.
+        and an R-hat of 1.01, up to 1,000 draws. "laplace" gives 1,000.
     tune, chains
         As in `pm.sample`. The default is 100 tuning steps, or 300 with `extend`.
     target_accept
@@ -283,7 +283,7 @@ def analyse(
     idata["design"] = design_group.to_dataset(specification)
     idata["observed_data"] = xr.Dataset({"counts": idata["design"].to_dataset()["counts"]})
 
-    if from_chains:
+    if inference.divergence is None:
         verdict = summary.judge_chains(proportions, idata, inference.added)
     else:
         verdict = summary.judge_approximation(inference.divergence, cohort.mixtures)

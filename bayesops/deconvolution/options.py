@@ -6,11 +6,9 @@ from dataclasses import dataclass
 
 from bayesops._errors import InputError
 from bayesops._toolkit import available_cores
-from bayesops.deconvolution.arguments import (
-    Seed,
-)
+from bayesops.deconvolution.arguments import Seed
 
-METHODS = ("nuts", "laplace", "advi")
+METHODS = ("nuts", "laplace")
 
 
 @dataclass(frozen=True)
@@ -54,7 +52,10 @@ def check_settings(
     random_seed: Seed | None,
 ) -> Settings:
     if method not in METHODS:
-        raise InputError(f'--method (method=) must be "nuts", "laplace" or "advi", not {method!r}.')
+        raise InputError(
+            f'--method (method=) must be "nuts" or "laplace", not {method!r}. For a quick '
+            "approximation, use laplace."
+        )
     if target_accept is not None:
         if method != "nuts":
             raise InputError(f"--target-accept (target_accept=) is for NUTS. Drop it for {method}.")

@@ -161,8 +161,8 @@ def estimate_purity(
     random_seed, draws, threads, progressbar
         As in `deconvolve`.
     method
-        How the fractions of the reads are fitted: "laplace", "nuts" or "advi". Without normal
-        samples, the purities do not depend on it.
+        How the fractions of the reads are fitted: "laplace" or "nuts". Without normal samples,
+        the purities do not depend on it.
     **reading
         Options of `read_counts`.
 

@@ -70,6 +70,7 @@ def command(tmp_path, monkeypatch, capsys):
         (None, None, ["--target-accept", "80"], ["--target-accept", "between 0 and 1"]),
         (None, None, ["--method", "laplace", "--target-accept", "0.9"], ["is for NUTS"]),
         (None, None, ["--method", "laplace", "--scheduler", "x"], ["no chains", "--scheduler"]),
+        (None, None, ["--method", "advi"], ["'advi'", "use laplace"]),
         (None, None, ["--seed", "-1"], ["--seed"]),
         (None, None, ["--device", "tpu"], ["'tpu'", "cuda"]),
         (None, None, ["-o", "sheet.csv"], ["sheet.csv is a file"]),

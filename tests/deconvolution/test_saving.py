@@ -66,6 +66,14 @@ def test_format_1_opens_whole_and_can_be_applied(tmp_path):
     pd.testing.assert_frame_equal(again.proportions, result.proportions, check_exact=True)
 
 
+def test_a_result_of_the_former_method_advi_opens_and_reports(earlier, tmp_path):
+    record = json.loads((earlier / "run.json").read_text())
+    record["options"]["method"] = "advi"
+    (earlier / "run.json").write_text(json.dumps(record))
+    bo.load(earlier).save(tmp_path / "again")
+    assert "(approximate)" in (tmp_path / "again" / "report.html").read_text("utf-8")
+
+
 def test_newer_foreign_and_damaged_results_are_refused(earlier):
     (earlier / "posterior.nc").write_bytes((earlier / "posterior.nc").read_bytes()[:999])
     with pytest.raises(bo.InputError, match=r"posterior\.nc is missing or damaged"):

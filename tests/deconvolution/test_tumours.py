@@ -153,10 +153,10 @@ def with_markers():
     return counts, COHORT.samples[["sample", "source"]], arguments, weights[:40]
 
 
-def test_markers_define_a_source_and_advi_is_labelled(tmp_path):
+def test_markers_define_a_source_and_an_approximation_is_labelled(tmp_path):
     counts, sheet, arguments, truth = with_markers()
     result = bo.deconvolve(
-        counts, sheet, **arguments, method="advi", random_seed=0, progressbar=False
+        counts, sheet, **arguments, method="laplace", random_seed=0, progressbar=False
     )
     means = result.proportions.pivot(index="sample", columns="source", values="mean")
     for j, source in enumerate(["tumor", "normal", "immune"]):

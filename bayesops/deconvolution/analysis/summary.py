@@ -90,14 +90,7 @@ def doubtful_mixtures(divergence: FisherDivergence, mixtures: pd.Index) -> list[
     return list(mixtures[order][divergence.of_mixtures[order] > _DIVERGENCE_AT_MOST])
 
 
-def judge_approximation(divergence: FisherDivergence | None, mixtures: pd.Index) -> Verdict:
-    """`departure` is None for ADVI, which does not check itself."""
-    if divergence is None:
-        return Verdict(
-            False,
-            "Approximate: this is a quick variational fit (ADVI), whose intervals may be too "
-            "narrow. Run NUTS, the default, before you rely on it.",
-        )
+def judge_approximation(divergence: FisherDivergence, mixtures: pd.Index) -> Verdict:
     start = "Approximate: this is a Gaussian (Laplace) approximation, with no sampler."
     poor = doubtful_mixtures(divergence, mixtures)
     if approximation_holds(divergence):

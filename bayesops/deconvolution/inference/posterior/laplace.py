@@ -1,25 +1,22 @@
-"""Approximations that need no sampler: draws from a Gaussian in the whitened variables.
+"""An approximation that needs no sampler: draws from a Gaussian in the whitened variables.
 
 The whitening starts as Laplace's approximation, a Gaussian with the Fisher information as its
 precision. It bends that Gaussian at the boundary at zero, and `calibration.py` centres it. So
 standard normal draws, sent through the whitening, are approximate draws of every variable.
 """
 
-from collections.abc import Callable
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 import xarray as xr
 
-from bayesops.deconvolution.inference.posterior.bijections import Affine
 from bayesops.deconvolution.inference.posterior.draws import Recorder
 from bayesops.deconvolution.inference.posterior.target import Density
 from bayesops.deconvolution.inference.posterior.whitening import Whitening
 
-ADVI_STEPS = 500
-_FIRST_RATE, _LAST_RATE, _DECAY = 0.02, 0.001, 0.99
-_BATCH, _CHECKED_DRAWS, _FAR_OFF = 50, 48, 1e3
+_BATCH = 50  # draws at once, to bound the memory
+_CHECKED_DRAWS = 48  # a mean of so many squares has an error of about a fifth
+_FAR_OFF = 1e3  # it fails the check, and its square is finite
 
 
 class FisherDivergence(NamedTuple):
@@ -42,24 +39,6 @@ def check(whitening: Whitening, density: Density, rng: np.random.Generator) -> F
     of_all = np.hstack([whitening.shared.coordinates(residuals), residuals[:, layout.added]])
     shared = (of_all**2).mean(axis=0).max(initial=0)
     return FisherDivergence(squares["abundance"].max(axis=1), float(shared))
-
-
-def refine_by_advi(
-    whitening: Whitening, density: Density, rng: np.random.Generator, advance: Callable[[int], None]
-) -> Whitening:
-    """Mean-field ADVI in the whitened variables: RMSprop on the evidence lower bound."""
-    parameters = np.zeros((2, whitening.layout.size))  # the means and the log sds
-    squares = np.ones_like(parameters)
-    for step, rate in enumerate(np.geomspace(_FIRST_RATE, _LAST_RATE, ADVI_STEPS), 1):
-        noise, sd = rng.normal(size=whitening.layout.size), np.exp(parameters[1])
-        gradient = whitening.log_density(density, parameters[0] + sd * noise)[1]
-        if np.isfinite(gradient).all():
-            # Less the Gaussian's own gradient, which leaves no noise at a perfect fit.
-            slopes = (gradient + noise / sd) * np.array([np.ones_like(sd), sd * noise])
-            squares += (1 - _DECAY) * (slopes**2 - squares)
-            parameters += rate * slopes / np.sqrt(squares + 1e-8)
-        advance(step)
-    return replace(whitening, adapted=Affine(parameters[0], np.exp(parameters[1])))
 
 
 def draw(

@@ -1,4 +1,4 @@
-"""Run one of the three methods. Each imports only what it needs, since imports take seconds."""
+"""Run NUTS or the Laplace approximation. Each imports only what it needs, since imports take seconds."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -87,12 +87,8 @@ def infer(
         with reporter.task("Sampling") as advance:
             idata, tuning = nuts.sample(density, whitening, recorder, settings, client, advance)
     else:
-        if settings.method == "advi":
-            with reporter.task("Fitting by ADVI", laplace.ADVI_STEPS) as advance:
-                whitening = laplace.refine_by_advi(whitening, density, rng, advance)
-        else:
-            with reporter.task("Checking the approximation"):
-                divergence = laplace.check(whitening, density, rng)
+        with reporter.task("Checking the approximation"):
+            divergence = laplace.check(whitening, density, rng)
         idata = laplace.draw(whitening, recorder, settings.draws or _APPROXIMATE_DRAWS, rng)
     model = recorder.extension.model if recorder.extension else None
     return Inference(idata, divergence, model, recorder.added, tuning)

@@ -51,7 +51,7 @@ class Whitening:
     """The maps from standard normal draws to the model's unconstrained variables, in order."""
 
     layout: Layout
-    adapted: Affine  # by the warm-up of NUTS, or by ADVI
+    adapted: Affine  # by the warm-up of NUTS
     marginals: Marginals
     shared: Subspace  # the slow directions, then the scale's variables: they move all samples
     blocks: tuple[Bijection, ...]
