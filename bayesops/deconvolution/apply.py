@@ -21,7 +21,7 @@ from bayesops.deconvolution.arguments import (
     Seed,
 )
 from bayesops.deconvolution.inference import cluster
-from bayesops.deconvolution.inputs.reference_cohort import as_reads, depth_factors
+from bayesops.deconvolution.inputs.reference_cohort import as_reads, exposures
 from bayesops.deconvolution.options import seed_from, whole_number
 from bayesops.deconvolution.output import record
 from bayesops.deconvolution.output.loading import read_result
@@ -109,17 +109,23 @@ def apply(
     groups = fitted.run.get("similar_sources", [])
     earlier = earlier_fit(fitted._specification, posterior, groups, np.flatnonzero(found), seed)
 
-    def jobs() -> Iterator[tuple[EarlierFit, list[str], np.ndarray]]:
+    def jobs() -> Iterator[tuple[EarlierFit, list[str], np.ndarray, np.ndarray]]:
         chunk: pd.DataFrame | None = first
         while chunk is not None:
+            exposure = np.ones(len(chunk.columns))
             if fitted._design.n_cell_types:
                 chunk = as_reads(chunk)[0]
-                chunk = chunk * depth_factors(chunk.to_numpy().sum(axis=0, dtype=float))
+                exposure = exposures(chunk.to_numpy().sum(axis=0, dtype=float))
             values = np.ascontiguousarray(chunk.to_numpy()[positions[found]].T, float)
             has_reads = values.any(axis=1)
             empty.extend(chunk.columns[~has_reads])
             if has_reads.any():
-                yield earlier, list(chunk.columns[has_reads]), values[has_reads]
+                yield (
+                    earlier,
+                    list(chunk.columns[has_reads]),
+                    values[has_reads],
+                    exposure[has_reads],
+                )
             chunk = next(chunks, None)
 
     tables: list[pd.DataFrame] = []

@@ -4,7 +4,6 @@ import logging
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Unpack
 
-import xarray as xr
 from threadpoolctl import threadpool_limits
 
 from bayesops._errors import InputError
@@ -101,6 +100,9 @@ def deconvolution_model(
 ) -> "pm.Model":
     """The PyMC model that `deconvolve` samples from, with the same arguments.
 
+    It logs the same warnings about the sources. If the pure samples prove to be of another batch,
+    the model is that of a reference, as in `deconvolve`, and a warning says so.
+
     Examples
     --------
     >>> import bayesops as bo
@@ -115,7 +117,17 @@ def deconvolution_model(
     with threadpool_limits(1):
         cells = reference, cell_type, donor
         cohort = _assemble(counts, samples, unknown, markers, cells, unit, factors, reading)
-        return build_model(prepare(cohort, n_genes, factors).specification, device)
+        fitted, specification, mismatch = prepare(cohort, n_genes, factors)
+        model = build_model(specification, device)
+    for caution in warn_of_mismatch(fitted, mismatch, of_pure_samples=reference is None):
+        _log.warning(caution)
+    if fitted.n_cell_types and reference is None:
+        _log.warning(
+            "The pure samples are of another batch, so this is the model of a reference, as "
+            "`deconvolve` fits it. It observes the mixtures alone, and its profiles are fixed: it "
+            "has no log_profile, latents or reference_abundance."
+        )
+    return model
 
 
 def deconvolve(
@@ -191,6 +203,7 @@ def deconvolve(
         A `distributed.Client` or a scheduler's address, to run the chains on.
     extend
         Called with the model, inside its context, before sampling: add variables or potentials.
+        It may not change what is there, or return another model.
     progressbar
         Whether to show progress.
     **reading
@@ -280,8 +293,7 @@ def analyse(
         profiles, expression = infer_expression(
             cohort, posterior, specification.pilot.independence, settings.threads, advance
         )
-    idata["design"] = design_group.to_dataset(specification)
-    idata["observed_data"] = xr.Dataset({"counts": idata["design"].to_dataset()["counts"]})
+    idata.update(design_group.to_groups(specification))
 
     if inference.divergence is None:
         verdict = summary.judge_chains(proportions, idata, inference.added)

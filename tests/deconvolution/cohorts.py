@@ -17,7 +17,7 @@ KINDS = ("plain", "factors", "anchors", "estimates", "everything", "reference", 
 
 def with_a_reference(has_extras):
     """The extras are an unknown source and two anchors."""
-    counts, cells, truth, _ = simulate_tissue(types=3, mixtures=5, genes=200, cells=10)
+    counts, cells, truth, _ = simulate_tissue(types=3, mixtures=5, genes=200, cells=10, depth=5e6)
     reference, sheet, unknown = read_reference(cells, "cell_type", "donor"), None, None
     if has_extras:
         reference, unknown = read_reference(reference.expression.iloc[:, :2]), "type_3"

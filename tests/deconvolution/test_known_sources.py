@@ -148,7 +148,7 @@ def test_says_what_it_found(run):
 
 def test_records_the_run(run):
     record = json.loads((run.folder / "out" / "run.json").read_text())
-    assert (record["format_version"], record["seed"], record["options"]["n_genes"]) == (3, 3, 150)
+    assert (record["format_version"], record["seed"], record["options"]["n_genes"]) == (4, 3, 150)
     assert record["versions"]["pymc"] == pm.__version__
     files = [run.folder / "counts.tsv.gz", run.folder / "sheet.csv"]
     digests = [hashlib.sha256(path.read_bytes()).hexdigest() for path in files]

@@ -42,7 +42,9 @@ def assert_same_density(found, expected, centre, tolerance):
     points = [nearby(centre, seed) for seed in (0, 1)]
     (first, gradient), (second, _) = map(found, points)
     (true_first, true_gradient), (true_second, _) = map(expected, points)
-    assert first - second == pytest.approx(true_first - true_second, rel=tolerance)
+    assert first - second == pytest.approx(
+        true_first - true_second, abs=tolerance * abs(true_first)
+    )
     for name, slope in true_gradient.items():
         if name in centre:
             np.testing.assert_allclose(gradient[name], slope, atol=tolerance * np.abs(slope).max())
@@ -51,7 +53,7 @@ def assert_same_density(found, expected, centre, tolerance):
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_numpy_density(kind):
     target = numpy_target(specification_of(kind, 0))
-    assert_same_density(target.log_density, pymc_density(kind, 0), target.centre, 1e-6)
+    assert_same_density(target.log_density, pymc_density(kind, 0), target.centre, 1e-9)
 
 
 def test_the_numpy_density_with_factors():
@@ -151,7 +153,7 @@ def test_applys_density_of_one_sample():
         values["abundance"][0], values["latents"][0] = row[:3], row[3:]
         expected.append(pymc_density("factors")(values)[0])
     found = SampleDensity(specification.pilot)(
-        rows, specification.design.counts[0], specification.data.dispersion[0]
+        rows, specification.design.counts[0], 1.0, specification.data.dispersion[0]
     )
     assert np.diff(found) == pytest.approx(np.diff(expected), rel=1e-8)
 

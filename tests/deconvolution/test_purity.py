@@ -122,6 +122,13 @@ def test_the_pymc_model_observes_the_signature(result):
     np.testing.assert_allclose(found, expected, rtol=1e-5)
 
 
+def test_a_fit_in_two_stages_gives_no_model(estimate):
+    sheet = pd.DataFrame({"sample": COUNTS.columns, "source": [""] * 21 + ["normal"] * 5})
+    result = estimate(COUNTS, sheet.assign(known_tumor=pd.Series(TRUTH[:3])))
+    with pytest.raises(bo.InputError, match="two stages"):
+        _ = result.model
+
+
 @settings(max_examples=8)
 @given(st.floats(-0.15, 0.15), st.integers(0, 4), st.floats(0.03, 0.15))
 def test_the_draws_match_quadrature(offset, anchors, shared_error):

@@ -24,6 +24,8 @@ from bayesops.deconvolution.simulate import simulate_cohort
 FORMAT_1 = Path(__file__).parent / "format_1"
 FORMAT_2 = Path(__file__).parent / "format_2"
 FORMAT_3 = Path(__file__).parent / "format_3"
+FORMAT_3_DEEP = Path(__file__).parent / "format_3_deep"
+FORMAT_4 = Path(__file__).parent / "format_4"
 
 
 def contents(folder):
@@ -79,8 +81,8 @@ def test_newer_foreign_and_damaged_results_are_refused(earlier):
     with pytest.raises(bo.InputError, match=r"posterior\.nc is missing or damaged"):
         bo.load(earlier)
     record = json.loads((earlier / "run.json").read_text())
-    (earlier / "run.json").write_text(json.dumps(record | {"format_version": 4}))
-    with pytest.raises(bo.InputError, match=r"format version 4.*Upgrade"):
+    (earlier / "run.json").write_text(json.dumps(record | {"format_version": 5}))
+    with pytest.raises(bo.InputError, match=r"format version 5.*Upgrade"):
         bo.load(earlier)
     with pytest.raises(bo.InputError, match="not a result of bayesops"):
         bo.load(earlier.parent)
@@ -105,6 +107,27 @@ def test_format_3_opens_whole_and_can_be_applied():
     bulk = result.expression.sum("source").to_pandas().round()
     scores = bo.apply(FORMAT_3, bulk, random_seed=0, progressbar=False)
     np.testing.assert_allclose(scores.sums["mean"], result.sums["mean"], atol=0.05)
+
+
+@pytest.mark.parametrize(
+    "folder", [FORMAT_1, FORMAT_2, FORMAT_3, FORMAT_3_DEEP, FORMAT_4], ids=lambda p: p.name
+)
+def test_every_formats_model_observes_the_files_counts(folder):
+    """The last two have a reference, and libraries of over a million reads."""
+    result = bo.load(folder)
+    observed = result.idata["observed_data"]["counts"]
+    bulk = result.expression.sum("source", dtype=float).sel(gene=observed["gene"]).T.round()
+    np.testing.assert_array_equal(observed.sel(library=bulk["sample"].values), bulk)
+    np.testing.assert_array_equal(result.model["observed_counts"].get_value(), observed)
+    assert (observed > result.idata["design"]["counts"]).any() == (
+        folder in (FORMAT_3_DEEP, FORMAT_4)
+    )
+
+
+def test_a_migrated_result_is_saved_and_opened_unchanged(tmp_path):
+    result = bo.load(FORMAT_3_DEEP)
+    result.save(tmp_path / "again")
+    xr.testing.assert_identical(bo.load(tmp_path / "again").idata, result.idata)
 
 
 def flip_a_digit(content):

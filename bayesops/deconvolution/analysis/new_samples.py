@@ -104,12 +104,14 @@ class SampleDensity:
         # Nearly all the time is the kernel's, so the rest is not worth compiling.
         self._likelihood = pytensor.function([x, counts, dispersion], logp, mode="FAST_COMPILE")
 
-    def __call__(self, x: np.ndarray, counts: np.ndarray, dispersion: np.ndarray) -> np.ndarray:
+    def __call__(
+        self, x: np.ndarray, counts: np.ndarray, exposure: float, dispersion: np.ndarray
+    ) -> np.ndarray:
         """For each row of `x`, which holds the log abundances and then the latents."""
         logs, latents = x[:, : self._sources], x[:, self._sources :]
-        prior = priors.abundance(counts.sum(), self._sources).log_density(logs)
+        prior = priors.abundance(counts.sum() / exposure, self._sources).log_density(logs)
         logp = self._likelihood(
-            np.hstack([np.exp(logs), latents]), np.tile(counts, (len(x), 1)), dispersion
+            np.hstack([exposure * np.exp(logs), latents]), np.tile(counts, (len(x), 1)), dispersion
         )
         return logp + prior.sum(axis=1) + priors.LATENT.log_density(latents).sum(axis=1)
 
@@ -172,15 +174,17 @@ def _abundances(
 
 
 def _draw_sample(
-    fit: EarlierFit, logp: SampleDensity, name: str, counts: np.ndarray
+    fit: EarlierFit, logp: SampleDensity, name: str, observed: np.ndarray, exposure: float
 ) -> tuple[dict[str, np.ndarray], float]:
     """Draws of its abundances, with a draw of the fit and of the noise for each; and its score."""
     # Seeded by name, so that neither chunks nor order nor workers change a sample's result.
     rng = np.random.default_rng([fit.seed, *hashlib.sha256(name.encode()).digest()[:8]])
+    counts = observed / exposure
     mode, (covariance,) = fit_samples(fit.point, counts[None], np.array([MIXTURE]))
     expected, sources = mode.expected(), len(mode.profile)
+    (dispersion,) = expected.dispersion_at(np.array([exposure]))
     abundance = _abundances(
-        lambda x: logp(x, counts, expected.dispersion[0]), mode, covariance, rng
+        lambda x: logp(x, observed, exposure, dispersion), mode, covariance, rng
     )
 
     # To first order, how the mode would follow each draw of the profiles that were learnt.
@@ -199,7 +203,7 @@ def _draw_sample(
 
 
 def score_samples(
-    fit: EarlierFit, names: list[str], counts: np.ndarray
+    fit: EarlierFit, names: list[str], counts: np.ndarray, exposure: np.ndarray
 ) -> tuple[pd.DataFrame, pd.DataFrame, np.ndarray]:
     """The tables of proportions and of sums, and the fit scores."""
     logp, scores = SampleDensity(fit.point), np.empty(len(names))
@@ -207,7 +211,7 @@ def score_samples(
     with threadpool_limits(1):
         for n, name in enumerate(names):
             # Each sample has its own draws of the scale, so it stands as a cohort of one.
-            variables, scores[n] = _draw_sample(fit, logp, name, counts[n])
+            variables, scores[n] = _draw_sample(fit, logp, name, counts[n], exposure[n])
             _, expected = scale.fractions(np, fit.unknown, variables["abundance"], variables)
             draws[:, n] = scale.proportions(np, fit.alike, expected, variables)[:, 0]
     labelled = xr.DataArray(

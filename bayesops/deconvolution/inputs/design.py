@@ -16,13 +16,19 @@ class Design(Roles):
     """Its samples are the mixtures, then the pure samples."""
 
     genes: pd.Index
-    counts: np.ndarray  # (samples, genes)
-    totals: np.ndarray  # (samples,): the reads of all genes, chosen or not
+    observed: np.ndarray  # (samples, genes): the counts as they were read
+    counts: np.ndarray  # the same, but that a fit to a reference scales deep libraries down
+    totals: np.ndarray  # (samples,): the reads of all genes, chosen or not, scaled likewise
     marker_source: np.ndarray  # (genes,): a source's position, or -1
     estimates: np.ndarray  # (mixtures, sources), NaN for gaps
     known: np.ndarray  # likewise
     marker_shares: np.ndarray | None = None  # (mixtures, marker sources), by the markers alone
     alike: np.ndarray | None = None  # (sources,): one label for those that cannot be told apart
+
+    @property
+    def exposure(self) -> np.ndarray:
+        """(samples,): how many observed reads each of the `counts` stands for."""
+        return self.observed.sum(axis=1) / self.counts.sum(axis=1)
 
     @property
     def has_anchors(self) -> bool:
@@ -50,13 +56,14 @@ def design_of(cohort: Cohort, genes: np.ndarray, marker_share: float = TYPICAL_S
             f"The sample {cohort.samples[empty][0]!r} has no reads in the {len(genes)} chosen "
             "genes. Drop it from the sheet, or raise --genes (n_genes=)."
         )
-    has_markers = Evidence.MARKERS in cohort.evidence
+    counts, has_markers = counts[order], Evidence.MARKERS in cohort.evidence
     return Design(
         samples=cohort.samples[order],
         genes=cohort.genes[genes],
         sources=cohort.sources,
         evidence=cohort.evidence,
-        counts=counts[order],
+        observed=counts,
+        counts=counts,
         totals=cohort.totals[order],
         pure_source=cohort.pure_source[order],
         marker_source=cohort.marker_source[genes],

@@ -32,13 +32,13 @@ def as_reads(table: pd.DataFrame) -> tuple[pd.DataFrame, list[str]]:
     return scaled, ["Scaled each sample to add up to a million."]
 
 
-def depth_factors(totals: np.ndarray) -> np.ndarray:
-    """What each library's counts are multiplied by, so that it counts as a million reads at most.
+def exposures(totals: np.ndarray) -> np.ndarray:
+    """What each library's counts are divided by, so that it counts as a million reads at most.
 
     Below one read in a million, a gene's level is mostly background that no reference describes.
     More depth would only give such genes more weight, and make counts disagree with their TPM.
     """
-    return _PER_MILLION / np.maximum(totals, _PER_MILLION)
+    return np.maximum(totals / _PER_MILLION, 1)
 
 
 def assemble_with_reference(

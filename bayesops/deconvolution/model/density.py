@@ -1,19 +1,22 @@
 """The model's log density and its gradient in NumPy, for the methods that compile nothing.
 
-It follows the equation in `mean.py` exactly, and omits constants.
+It is that of the PyMC model, but for constants. Only with it can `--method laplace` answer sooner
+than that model compiles.
 """
 
 from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from bayesops.deconvolution.model import priors, scale
-from bayesops.deconvolution.model.mean import Point, all_abundances
+from bayesops.deconvolution.model.mean import all_abundances
 from bayesops.deconvolution.model.specification import SCALE_VARIABLES, Specification
 
 type Values = dict[str, np.ndarray]  # unconstrained, by the variable's name
 
-_DIFFERENCE_STEP = 1e-6
+_IMAGINARY_STEP = 1e-30  # its square is lost in rounding, so the derivative is exact
 
 
 def constrained(specification: Specification, values: Mapping[str, np.ndarray]) -> Values:
@@ -33,9 +36,10 @@ def measurement_errors(
 
 
 def _negative_binomial(
-    counts: np.ndarray, mean: np.ndarray, dispersion: np.ndarray
+    counts: np.ndarray, dispersion: np.ndarray, mean: np.ndarray
 ) -> tuple[float, np.ndarray]:
     """The log-likelihood, and its derivative by each mean."""
+    mean = mean + np.finfo(float).tiny
     # One array is reused, since making new ones takes longer than the arithmetic.
     excess, work = dispersion * mean, np.log(mean)
     logp = np.vdot(counts, work)
@@ -47,34 +51,27 @@ def _negative_binomial(
     return float(logp), np.divide(work, excess, out=work)
 
 
-def _counts_term_without_factors(
-    specification: Specification, point: Point
-) -> tuple[float, Values]:
-    """The sums over sources are then matrix products."""
-    counts, dispersion = specification.design.counts, specification.data.dispersion
-    abundance, profile = np.exp(point.abundance), np.exp(point.profile)
-    mean = abundance @ profile + np.finfo(float).tiny
-    logp, slope = _negative_binomial(counts, mean, dispersion)
-    point.abundance, point.profile = slope @ profile.T * abundance, abundance.T @ slope * profile
-    return logp, specification.values_at(point)
-
-
 def _counts_term(specification: Specification, values: Values) -> tuple[float, Values]:
-    counts, dispersion = specification.design.counts, specification.data.dispersion
-    point = specification.point_at(values)
-    if not point.ranks.any():
-        return _counts_term_without_factors(specification, point)
-    parts = point.parts()
-    mean = parts.sum(axis=0) + np.finfo(float).tiny
-    logp, slope = _negative_binomial(counts, mean, dispersion)
-    parts *= slope  # the derivative by the logarithm of each part
-    point.abundance, point.profile = parts.sum(axis=2).T, parts.sum(axis=1)
-    point.latents = (parts @ point.basis.transpose(0, 2, 1)).transpose(1, 0, 2)
-    return logp, specification.values_at(point)
+    data, point = specification.data, specification.point_at(values)
+    point.abundance += np.log(data.exposure)[:, None]
+    likelihood = partial(_negative_binomial, data.observed_counts, data.dispersion)
+    if point.ranks.any():
+        parts = point.parts()
+        logp, slope = likelihood(parts.sum(axis=0))
+        parts *= slope  # the derivative by the logarithm of each part
+        by_latents = (parts @ point.basis.transpose(0, 2, 1)).transpose(1, 0, 2)
+        by_abundance, by_profile = parts.sum(axis=2).T, parts.sum(axis=1)
+    else:  # the sums over sources are matrix products, which are much quicker
+        abundance, profile = np.exp(point.abundance), np.exp(point.profile)
+        logp, slope = likelihood(abundance @ profile)
+        by_abundance, by_profile = slope @ profile.T * abundance, abundance.T @ slope * profile
+        by_latents = np.zeros_like(point.latents)
+    gradient = replace(point, abundance=by_abundance, profile=by_profile, latents=by_latents)
+    return logp, specification.values_at(gradient)
 
 
 def _measurements_term(specification: Specification, values: Values) -> tuple[float, Values]:
-    """Of the anchors and estimates. The gradient is by central differences.
+    """Of the anchors and estimates. The gradient is by complex steps: f'(x) = Im f(x + ih) / h.
 
     Given the scale, a mixture's term depends on its own abundances alone, so one perturbation of a
     source serves all mixtures.
@@ -87,7 +84,7 @@ def _measurements_term(specification: Specification, values: Values) -> tuple[fl
         given = variables | {n: data.priors[n].constrain(value) for n, value in changed.items()}
         given |= scale.derived_variables(np, data.scale, abundance, given)
         _, expected = scale.fractions(np, data.scale.unknown, given["abundance"], given)
-        terms = np.zeros((len(next(iter(changed.values()))), expected.shape[-2]))
+        terms = np.zeros((len(next(iter(changed.values()))), expected.shape[-2]), complex)
         errors = scale.measurement_errors(np, data.scale, expected, given)
         for name, (error, sigma) in errors.items():
             measured = getattr(data.scale, name)
@@ -100,11 +97,10 @@ def _measurements_term(specification: Specification, values: Values) -> tuple[fl
         """(mixtures, n): along each of the variable's n entries, or columns."""
         value = values[name]
         count = value.shape[-1] if value.ndim else 1
-        perturbations = _DIFFERENCE_STEP * np.eye(count).reshape(
-            count, *(1, count)[2 - value.ndim :]
+        directions = np.eye(count).reshape(count, *(1, count)[2 - value.ndim :])
+        return (
+            by_mixture({name: value + 1j * _IMAGINARY_STEP * directions}).imag.T / _IMAGINARY_STEP
         )
-        ends = by_mixture({name: value + np.concatenate([perturbations, -perturbations])})
-        return (ends[:count] - ends[count:]).T / (2 * _DIFFERENCE_STEP)
 
     names = [name for name in SCALE_VARIABLES if name in values]
     gradient = {name: slopes(name).sum(axis=0).reshape(values[name].shape) for name in names}
@@ -114,7 +110,7 @@ def _measurements_term(specification: Specification, values: Values) -> tuple[fl
     through_reads = -(own.sum(axis=0) @ conversion.response) / reads.sum(axis=1)
     gradient["abundance"] = own + (through_reads[:, None] * reads)[: len(own)]
     gradient["reference_abundance"] = (through_reads * reads.sum(axis=1))[len(own) :]
-    return float(by_mixture({"abundance": values["abundance"][None]}).sum()), gradient
+    return float(by_mixture({"abundance": values["abundance"][None]}).real.sum()), gradient
 
 
 def log_density(specification: Specification, values: Values) -> tuple[float, Values]:

@@ -4,7 +4,10 @@ from functools import cached_property
 
 import numpy as np
 
-_LEAST_MEAN, _LEAST_DISPERSION = 1e-30, 1e-8
+_LEAST_MEAN, _LEAST_DISPERSION = 1e-30, 1e-8  # both are divided by
+# A count's likelihood falls as mean^(-1 / dispersion). With no bound on the dispersions, the
+# markers of an absent type, which have means near zero, would hardly limit its abundance.
+_FAINTEST_MEAN = 0.01
 
 
 class Expected:
@@ -49,6 +52,13 @@ class Expected:
         blended = self.blend((1 - self._independence) * self._dispersions)
         blended += self.blend(self._independence * self._dispersions, 2)
         return np.maximum(blended, _LEAST_DISPERSION, out=blended)
+
+    def dispersion_at(self, exposure: np.ndarray) -> np.ndarray:
+        """(S, G): gives counts that are `exposure` (S,) times as deep the same relative variance.
+
+        They then carry the same information, and the posterior has the same mode.
+        """
+        return self.dispersion + (1 - 1 / exposure[:, None]) / np.maximum(self.mean, _FAINTEST_MEAN)
 
     @cached_property
     def variance_per_mean(self) -> np.ndarray:

@@ -94,7 +94,7 @@ class Beta:
     beta: np.ndarray
 
     def constrain(self, value: np.ndarray) -> np.ndarray:
-        return expit(value)
+        return 1 / (1 + np.exp(-value))  # unlike expit, it takes the gradient's complex steps
 
     def log_density(self, value: np.ndarray) -> np.ndarray:
         return self.alpha * value - (self.alpha + self.beta) * np.logaddexp(0, value)

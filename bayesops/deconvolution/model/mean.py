@@ -1,9 +1,11 @@
 """The counts' mean and dispersion, for sample s, gene g and source j.
 
     counts[s, g] ~ NegativeBinomial(mean[s, g], dispersion[s, g])
-    mean[s, g]   = sum_j abundance[s, j] * exp(profile[j, g] + latents[s, j] @ basis[j, :, g])
+    mean[s, g]   = exposure[s] * sum_j abundance[s, j] * exp(logits[s, j, g])
+    logits[s, j] = profile[j] + latents[s, j] @ basis[j]
 
-`Point` computes this in NumPy. `mixture_arguments` gives it to the fused likelihood.
+`Point` computes this in NumPy, for an exposure of one.
+`mixture_arguments` gives it to the fused likelihood.
 """
 
 from collections.abc import Mapping

@@ -50,6 +50,11 @@ class PurityModel:
     is_normal: np.ndarray  # (sources,): those with pure samples
 
     @property
+    def needs_two_stages(self) -> bool:
+        """Whether, in one model, the measurements would act on the reads through the dilution."""
+        return bool(self.is_normal.any() and np.isfinite([self.known, self.estimates]).any())
+
+    @property
     def priors(self) -> dict[str, Family]:
         """Of the variables that all mixtures share."""
         bias = StudentT(BIAS_DEGREES, 0.0, self.shared_error)

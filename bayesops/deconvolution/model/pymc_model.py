@@ -79,7 +79,8 @@ def build_model(
 ) -> pm.Model:
     """The model with the free variables in `names`, which by default are those the cohort needs.
 
-    A variable that the cohort does not need has no effect on the density of the others.
+    A variable that the cohort does not need has no effect on the density of the others. The model
+    stands apart from any that the caller is building.
     """
     names = specification.variables if names is None else names
     coords = {
@@ -88,7 +89,7 @@ def build_model(
         if (dim != "factor" or "latents" in names)
         and (dim != "learnt_source" or specification.design.n_cell_types)
     }
-    with pm.Model(coords=coords) as model:
+    with pm.Model(coords=coords, model=None) as model:
         data, variables = map_arrays(_shared, specification.data), {}
         for name in names:
             family, parameters = _distribution(data.priors[name])
@@ -100,7 +101,13 @@ def build_model(
         likelihood(
             "counts",
             dispersion=data.dispersion,
-            **mixture_arguments(pt, abundance, offset, variables.get("latents"), data.factors),
+            **mixture_arguments(
+                pt,
+                abundance * data.exposure[:, None],
+                offset,
+                variables.get("latents"),
+                data.factors,
+            ),
             observed=data.observed_counts,
             dims=_COUNT_DIMS,
             device=device,

@@ -202,6 +202,12 @@ def _normalised(parts: Tensor) -> Tensor:
     return parts / parts.sum(axis=-1, keepdims=True)
 
 
+def _softplus(xp: ModuleType, x: Tensor) -> Tensor:
+    """log(1 + exp(x)). Unlike logaddexp, it takes the complex steps of the NumPy gradient."""
+    positive = xp.maximum(x, 0.0)
+    return positive + xp.log1p(xp.exp(x - 2 * positive))
+
+
 def fractions(
     xp: ModuleType, unknown: Tensor, abundance: Tensor, variables: Mapping[str, Tensor]
 ) -> tuple[Tensor, Tensor]:
@@ -210,7 +216,7 @@ def fractions(
     if "stretch" in variables:
         own = (reads * unknown).sum(axis=-1, keepdims=True) * variables["stretch"][..., None, None]
         # What is left for the other sources: max(1 - own, 0), with its corner rounded.
-        left = xp.logaddexp(0.0, _CAP_SHARPNESS * (1 - own)) / _CAP_SHARPNESS
+        left = _softplus(xp, _CAP_SHARPNESS * (1 - own)) / _CAP_SHARPNESS
         reads = unknown * (1 - left) + _normalised(reads * (1 - unknown)) * xp.maximum(left, 1e-12)
     cells = reads
     if "mrna_content" in variables:

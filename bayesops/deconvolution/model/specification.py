@@ -55,6 +55,7 @@ class ModelData(NamedTuple):
     """Every array that differs between cohorts. None of them is a constant of the graph."""
 
     observed_counts: Tensor  # (S, G)
+    exposure: Tensor  # (S,)
     dispersion: Tensor  # (S, G)
     fixed_profiles: Tensor  # (H, G): those of a reference; `log_profile` has the others
     absent: Tensor  # (J - H, G): -inf where a source lacks a gene, and 0 elsewhere
@@ -145,8 +146,9 @@ class Specification:
         reads = design.counts.sum(axis=1)
         scale = scale_data(design, self.pilot, self.sample_covariance, self.platform)
         return ModelData(
-            observed_counts=design.counts,
-            dispersion=self.pilot.expected().dispersion,
+            observed_counts=design.observed,
+            exposure=design.exposure,
+            dispersion=self.pilot.expected().dispersion_at(design.exposure),
             fixed_profiles=self.pilot.profile[: design.n_cell_types],
             absent=np.where(np.isfinite(self.centre[design.n_cell_types :]), 0.0, -np.inf),
             pure=np.eye(sources)[design.pure_source[~mixed]],

@@ -34,9 +34,9 @@ def _same_labels(table: pd.DataFrame, expected: pd.MultiIndex) -> None:
     )
 
 
-def _check_design(specification: Specification, observed: np.ndarray) -> None:
+def _check_design(specification: Specification) -> None:
     design, pilot = specification.design, specification.pilot
-    _require(design.counts == observed, "its two copies of the counts differ")
+    _require(design.counts == design.observed, "its two copies of the counts differ")
     _require(design.totals >= design.counts.sum(axis=1) * (1 - 1e-9), "its library sizes are off")
     _require(
         (pilot.dispersion >= LEAST_DISPERSION) & (pilot.dispersion <= GREATEST_DISPERSION),
@@ -49,8 +49,8 @@ def _check_design(specification: Specification, observed: np.ndarray) -> None:
 
 
 def check_posterior(idata: xr.DataTree) -> Specification:
-    specification = design_group.from_dataset(idata["design"].to_dataset())
-    _check_design(specification, idata["observed_data"]["counts"].to_numpy())
+    specification = design_group.from_groups(idata)
+    _check_design(specification)
     draws = {name: idata["posterior"][name].to_numpy() for name in specification.variables}
     _require([np.isfinite(values).all() for values in draws.values()], "some draws are not finite")
 

@@ -1,4 +1,4 @@
-"""The group "design" of posterior.nc: the arrays from which the model is built again."""
+"""The groups "design" and "observed_data" of posterior.nc, from which the model is built again."""
 
 import numpy as np
 import pandas as pd
@@ -35,7 +35,7 @@ _PLATFORM_AXES = {
 } | dict.fromkeys(("log_reads", "log_reads_sd", "content", "log_content_sd"), ("source",))
 
 
-def to_dataset(specification: Specification) -> xr.Dataset:
+def to_groups(specification: Specification) -> dict[str, xr.DataTree]:
     design, pilot = specification.design, specification.pilot
     arrays = {name: (axes, getattr(design, name)) for name, axes in _DESIGN_AXES.items()}
     arrays |= {f"pilot_{name}": (axes, getattr(pilot, name)) for name, axes in _PILOT_AXES.items()}
@@ -50,10 +50,13 @@ def to_dataset(specification: Specification) -> xr.Dataset:
         arrays |= {f"platform_{n}": (a, getattr(platform, n)) for n, a in _PLATFORM_AXES.items()}
     arrays["evidence"] = (("source",), [kind.value for kind in design.evidence])
     dims = ("library", "mixture", "source", "gene")
-    return xr.Dataset(arrays, {dim: specification.coords[dim] for dim in dims})
+    data = xr.Dataset(arrays, {dim: specification.coords[dim] for dim in dims})
+    observed = xr.Dataset({"counts": data["counts"].copy(data=design.observed)})
+    return {"design": xr.DataTree(data), "observed_data": xr.DataTree(observed)}
 
 
-def from_dataset(data: xr.Dataset) -> Specification:
+def from_groups(idata: xr.DataTree) -> Specification:
+    data = idata["design"].to_dataset()
     centre = data["centre"].to_numpy()
     # In formats 1 and 2, the sources share one prior for a gene, unless it is a marker. Its own
     # source's is then highest.
@@ -63,6 +66,7 @@ def from_dataset(data: xr.Dataset) -> Specification:
         genes=pd.Index(data["gene"].to_numpy().tolist(), name="gene"),
         sources=pd.Index(data["source"].to_numpy().tolist(), name="source"),
         evidence=tuple(map(Evidence, data["evidence"].to_numpy().tolist())),
+        observed=idata["observed_data"]["counts"].to_numpy(),
         marker_source=np.asarray(data.get("marker_source", implied)),
         marker_shares=data["marker_shares"].to_numpy() if "marker_shares" in data else None,
         alike=data["alike"].to_numpy() if "alike" in data else None,

@@ -16,6 +16,7 @@ from bayesops.deconvolution.output.result import Deconvolution, Scores
 
 _SENTENCES = ("unit", "scale", "convergence")
 _TEXT_COLUMNS = ["sample", "source", "gene", "symbol", "contrast", "changed_in"]
+_SINGLE_PRECISION = 1e-6  # beyond the relative error of the expression's float32
 _TABLES = {
     "scores": ("proportions", "fit"),
     "deconvolution": ("proportions", "fit", "profiles"),
@@ -102,9 +103,23 @@ def read_result(folder: str | os.PathLike[str], with_expression: bool) -> Scores
                 xr.load_dataarray(path, engine="h5netcdf") if with_expression else xr.DataArray()
             )
         result = Deconvolution(**tables, run=run, idata=idata, expression=expression)
+        if run["format_version"] == 3 and with_expression:
+            _restore_observed_counts(idata, expression)
     if run["format_version"] == 1:
         _check_format_1(result, folder, with_expression)
     return result
+
+
+def _restore_observed_counts(idata: xr.DataTree, expression: xr.DataArray) -> None:
+    """Format 3 saved a reference's deep libraries as scaled down. The expression has their size."""
+    design = idata["design"]
+    if "platform_size" not in design:
+        return
+    exposure = expression.sum(("source", "gene"), dtype=float).to_numpy() / design["totals"]
+    counts = design["counts"] * exposure.where(exposure > 1 + _SINGLE_PRECISION, 1.0)
+    is_whole = abs(counts - counts.round()) <= _SINGLE_PRECISION * counts
+    counts = counts.round().where(is_whole.all("gene"), counts)
+    idata["observed_data"] = xr.Dataset({"counts": counts})
 
 
 def _check_format_1(result: Scores, folder: Path, with_expression: bool) -> None:

@@ -16,7 +16,7 @@ from bayesops.deconvolution.analysis.cautions import Caution
 from bayesops.deconvolution.output import checksums
 from bayesops.deconvolution.output.checksums import Record
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 NAME = "run.json"
 _PACKAGES = ("pymc", "pytensor", "nutpie", "numba", "numpy", "scipy", "arviz")
 

@@ -194,7 +194,7 @@ class Deconvolution(Scores):
 
     @cached_property
     def _specification(self) -> Specification:
-        return design_group.from_dataset(self.idata["design"].to_dataset())
+        return design_group.from_groups(self.idata)
 
     @property
     def _purity(self) -> PurityModel | None:
@@ -213,10 +213,23 @@ class Deconvolution(Scores):
 
     @property
     def model(self) -> "pm.Model":
-        """The PyMC model. A loaded result rebuilds it, without what `extend` added."""
+        """The PyMC model that was fitted. A loaded result rebuilds it, without what `extend` added.
+
+        Raises
+        ------
+        InputError
+            For purities from both normal samples and `known_` or `estimate_` values.
+        """
         from bayesops._toolkit import devices_elsewhere
         from bayesops.deconvolution.model.pymc_model import build_model
 
+        if self._purity and self._purity.needs_two_stages:
+            raise InputError(
+                "With both normal samples and known_ or estimate_ values, purity is fitted in two "
+                "stages, so that those values do not act back on the counts' model. No one PyMC "
+                "model has that posterior. For a model, leave out either of the two, or use "
+                "`deconvolution_model`."
+            )
         if self._model is None:
             with devices_elsewhere():  # a cluster's card need not be here until it is compiled
                 self._model = build_model(self._specification, self._device, purity=self._purity)

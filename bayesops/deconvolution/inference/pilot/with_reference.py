@@ -16,7 +16,7 @@ from bayesops.deconvolution.inference.pilot.scoring import fit_samples, update_s
 from bayesops.deconvolution.inputs.atlas import Atlas
 from bayesops.deconvolution.inputs.cohort import Cohort
 from bayesops.deconvolution.inputs.design import Design, design_of
-from bayesops.deconvolution.inputs.reference_cohort import depth_factors
+from bayesops.deconvolution.inputs.reference_cohort import exposures
 from bayesops.deconvolution.inputs.subsets import log_mean_profile, representative_samples
 from bayesops.deconvolution.inputs.type_markers import choose_markers
 from bayesops.deconvolution.model import priors
@@ -180,8 +180,8 @@ def fit_reference_pilot(
     genes = np.flatnonzero(marker_source >= 0)
     atlas = atlas.of_genes(genes)
     design = design_of(cohort, atlas.rows)
-    factors = depth_factors(design.totals)
-    counts, totals = design.counts * factors[:, None], design.totals * factors
+    exposure = exposures(design.totals)
+    counts, totals = design.counts / exposure[:, None], design.totals / exposure
     design = replace(design, counts=counts, totals=totals, alike=alike)
     fit = _Fit(design, atlas, slope, marker_source[genes])
     point, of_unknown = (

@@ -9,6 +9,8 @@ import pymc as pm
 import pytensor
 import pytensor.tensor as pt
 from pytensor.graph import vectorize_graph
+from pytensor.graph.traversal import ancestors
+from pytensor.tensor.sharedvar import TensorSharedVariable
 
 from bayesops._errors import InputError
 from bayesops.deconvolution.inference.posterior.target import Target, key_of, numpy_target
@@ -17,16 +19,52 @@ from bayesops.deconvolution.model.pymc_model import build_model
 from bayesops.deconvolution.model.specification import Specification
 
 
+def _definitions(model: pm.Model) -> dict[str, list[object]]:
+    """For each named variable, all that decides its term of the density. Arrays are as bytes."""
+    roles = (model.free_RVs, model.observed_RVs, model.potentials, model.deterministics)
+    definitions = {}
+    for name, variable in model.named_vars.items():
+        value, transform = model.rvs_to_values.get(variable), model.rvs_to_transforms.get(variable)
+        parts: list[object] = [transform, *(role.count(variable) for role in roles)]
+        for part in ancestors([variable] if value is None else [variable, value]):
+            parts += [part, part.owner and part.owner.op]
+            if isinstance(part, TensorSharedVariable):
+                array = part.get_value(borrow=True)
+                parts += [array.shape, array.tobytes()]
+        definitions[name] = parts
+    return definitions
+
+
+def _extend_by_adding(model: pm.Model, extend: Callable[[pm.Model], object]) -> None:
+    """The pilot fit, the whitening and the expression all rest on the model as it was built."""
+    before = _definitions(model)
+    with model:
+        returned = extend(model)
+    advice = (
+        "Add variables and potentials to the model that it is given. To change that model, take it "
+        "from `deconvolution_model`, and sample it with `pm.sample`."
+    )
+    if isinstance(returned, pm.Model) and returned.root is not model:
+        raise InputError(
+            "extend= returned another model, as pm.do and pm.observe do, and that one cannot be "
+            f"fitted here. {advice}"
+        )
+    after = _definitions(model)
+    if changed := [name for name in before if after.get(name) != before[name]]:
+        raise InputError(
+            f"extend= changed {changed[0]!r}, on which the rest of the fit relies. To fit other "
+            f"counts, pass them to `deconvolve`. {advice}"
+        )
+
+
 class Extension:
     def __init__(
         self, specification: Specification, device: str, extend: Callable[[pm.Model], object]
     ) -> None:
-        with pm.Model(model=None):  # apart from any model that the caller is building
-            self.model = model = build_model(specification, device)
+        self.model = model = build_model(specification, device)
         self._keys = partial(key_of, specification)
         original = set(model.named_vars)
-        with model:
-            extend(model)
+        _extend_by_adding(model, extend)
         if discrete := [model.values_to_rvs[value].name for value in model.discrete_value_vars]:
             raise InputError(
                 f"extend= added the discrete variable {discrete[0]!r}, which has no gradient. "

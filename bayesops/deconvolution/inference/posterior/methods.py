@@ -1,4 +1,4 @@
-"""Run NUTS or the Laplace approximation. Each imports only what it needs, since imports take seconds."""
+"""Run NUTS or Laplace's approximation. Each imports only what it needs, as imports take seconds."""
 
 from collections.abc import Callable
 from dataclasses import replace
