@@ -37,11 +37,9 @@ def _plain_likelihood(
 ) -> None:
     """With the data as constants, so that PyTensor can fold their log-gamma terms."""
     mean = 0
-    for j, basis in enumerate(given["basis"].get_value()):
+    for j, basis in enumerate(given["basis"].data):
         profile = pt.exp(given["offset"][j] + given["latents"][:, j] @ basis)
-        mean += (
-            profile * (given["exposure"] * given["weights"][:, j] / profile.sum(axis=1))[:, None]
-        )
+        mean += profile * (given["exposure"] * given["weights"][:, j])[:, None]
     pm.NegativeBinomial(
         name, mu=mean, alpha=1 / dispersion.get_value(), observed=observed.get_value()
     )

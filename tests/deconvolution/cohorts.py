@@ -28,7 +28,7 @@ def with_a_reference(has_extras):
 
 
 @cache
-def specification_of(kind, factors=None):
+def specification_of(kind):
     if kind.startswith("reference"):
         return with_a_reference(kind == "reference+")
     unknown = kind in ("factors", "estimates", "everything")
@@ -49,8 +49,8 @@ def specification_of(kind, factors=None):
     if kind == "everything":
         markers = {"stroma": ["gene_1", "gene_2", "gene_3"]}
     cohort = assemble(cohort.counts, sheet, "tumor" if unknown else None, markers)
-    specification = fit_pilot(make_design(cohort, 100), factors)
-    assert specification.pilot.ranks.any() == (kind in ("factors", "everything") and factors != 0)
+    specification = fit_pilot(make_design(cohort, 100), None)
+    assert specification.pilot.ranks.any() == (kind in ("factors", "everything"))
     return specification
 
 

@@ -15,7 +15,7 @@ from bayesops.deconvolution.analysis.new_samples import SampleDensity
 from bayesops.deconvolution.inference.pilot.scoring import update_genes, update_samples
 from bayesops.deconvolution.inference.posterior.compiled import CompiledDensity
 from bayesops.deconvolution.inference.posterior.target import numpy_target
-from bayesops.deconvolution.model import families, mean, scale
+from bayesops.deconvolution.model import families, scale
 from bayesops.deconvolution.model.density import log_density
 from bayesops.deconvolution.model.expected import Expected, ExpectedWithoutFactors
 from bayesops.deconvolution.model.pymc_model import build_model
@@ -23,13 +23,13 @@ from tests.deconvolution.cohorts import KINDS, nearby, specification_of
 
 
 @cache
-def pymc_density(kind, factors=None):
-    model = build_model(specification_of(kind, factors), "cpu")
+def pymc_density(kind):
+    model = build_model(specification_of(kind), "cpu")
     names, inputs = zip(*((rv.name, model.rvs_to_values[rv]) for rv in model.free_RVs), strict=True)
     logp = model.logp()
     mode = Mode(linker="py", optimizer="fast_compile")
     function = pytensor.function(inputs, [logp, *pytensor.grad(logp, list(inputs))], mode)
-    centre = numpy_target(specification_of(kind, factors), every_variable=True).centre
+    centre = numpy_target(specification_of(kind), every_variable=True).centre
 
     def density(values):
         value, *gradient = function(*((centre | values)[name] for name in names))
@@ -47,26 +47,20 @@ def assert_same_density(found, expected, centre, tolerance):
     )
     for name, slope in true_gradient.items():
         if name in centre:
-            np.testing.assert_allclose(gradient[name], slope, atol=tolerance * np.abs(slope).max())
+            assert np.abs(gradient[name] - slope).max() <= tolerance * np.abs(slope).max(), name
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_numpy_density(kind):
-    target = numpy_target(specification_of(kind, 0))
-    assert_same_density(target.log_density, pymc_density(kind, 0), target.centre, 1e-9)
-
-
-def test_the_numpy_density_with_factors():
-    """PyMC's form expands the profiles' sums to second order, so the two differ a little."""
-    target = numpy_target(specification_of("factors"))
-    assert_same_density(target.log_density, pymc_density("factors"), target.centre, 0.02)
+    target = numpy_target(specification_of(kind))
+    assert_same_density(target.log_density, pymc_density(kind), target.centre, 1e-9)
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_compiled_density(kind):
     specification = specification_of(kind)
     density, centre = CompiledDensity(specification, "cpu"), numpy_target(specification).centre
-    assert_same_density(density, pymc_density(kind), centre, 1e-8)
+    assert_same_density(density, pymc_density(kind), centre, 1e-9)
 
 
 def test_the_numpy_density_of_the_counts_is_scipys():
@@ -88,15 +82,6 @@ def test_the_numpy_density_of_the_counts_is_scipys():
             expected += (stats.expon.logpdf(np.exp(values[name]), scale=sizes) + values[name]).sum()
         gaps.append(log_density(specification, values)[0] - expected)
     assert gaps[0] == pytest.approx(gaps[1], abs=1e-6)
-
-
-def test_the_expanded_sums_of_the_profiles_are_close():
-    specification = specification_of("factors")
-    point = specification.pilot
-    given = np.exp(point.abundance), point.profile, point.latents[:, *point.active]
-    arguments = mean.mixture_arguments(np, *given, specification.data.factors)
-    reads = arguments["weights"] * arguments["exposure"][:, None]
-    np.testing.assert_allclose(reads, point.parts().sum(axis=2).T, rtol=0.01)
 
 
 @given(st.integers(0, 1000), st.integers(1, 2), st.integers(1, 2))

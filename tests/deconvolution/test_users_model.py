@@ -68,6 +68,7 @@ def test_it_adds_nothing_to_a_model_that_the_user_is_building():
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("error:The following trace variables")
 def test_predictive_draws_and_log_likelihoods_are_of_the_files_counts():
     result = quick("reference")
     idata, options = result.idata.copy(), {"progressbar": False, "model": result.model}

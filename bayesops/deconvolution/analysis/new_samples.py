@@ -25,7 +25,7 @@ from bayesops.deconvolution.inference.posterior.bijections import Conditionals
 from bayesops.deconvolution.inputs.cohort import MIXTURE, Evidence
 from bayesops.deconvolution.model import priors, scale
 from bayesops.deconvolution.model.information import sample_features
-from bayesops.deconvolution.model.mean import Point, factors_of, mixture_arguments
+from bayesops.deconvolution.model.mean import Point, factor_arguments, factors_of
 from bayesops.deconvolution.model.specification import Specification
 from bayesops.ops.mixture.op import mixture_logp
 
@@ -97,10 +97,15 @@ class SampleDensity:
         self._sources = len(point.profile)
         x, counts, dispersion = pt.dmatrix(), pt.dmatrix(), pt.dvector()
         latents = x[:, self._sources :] if point.ranks.any() else None
-        arguments = mixture_arguments(
-            pt, x[:, : self._sources], pt.constant(point.profile), latents, factors_of(point)
+        logp = mixture_logp(
+            counts,
+            x[:, : self._sources],
+            point.profile,
+            **factor_arguments(latents, factors_of(point)),
+            dispersion=dispersion,
+            normalize=False,
+            device="cpu",
         )
-        logp = mixture_logp(counts, dispersion=dispersion, device="cpu", **arguments)
         # Nearly all the time is the kernel's, so the rest is not worth compiling.
         self._likelihood = pytensor.function([x, counts, dispersion], logp, mode="FAST_COMPILE")
 

@@ -4,8 +4,7 @@
     mean[s, g]   = exposure[s] * sum_j abundance[s, j] * exp(logits[s, j, g])
     logits[s, j] = profile[j] + latents[s, j] @ basis[j]
 
-`Point` computes this in NumPy, for an exposure of one.
-`mixture_arguments` gives it to the fused likelihood.
+`Point` computes this in NumPy, for an exposure of one. The PyMC model has the fused likelihood.
 """
 
 from collections.abc import Mapping
@@ -14,7 +13,6 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.special import softmax
 
 from bayesops.deconvolution.model.expected import Expected, ExpectedWithoutFactors
 
@@ -73,39 +71,22 @@ def without_factors(abundance: np.ndarray, profile: np.ndarray) -> Point:
 class Factors(NamedTuple):
     basis: Tensor  # (J, K, G)
     selection: Tensor  # (F, J, K): one at the source and the number of each factor in use
-    covariance: Tensor  # (J, K, K): of the loadings, weighted by the pilot fit's profile
 
 
 def factors_of(point: Point) -> Factors:
-    (sources, numbers), weights = point.active, softmax(point.profile, axis=1)[:, None]
+    sources, numbers = point.active
     selection = np.zeros((len(sources), *point.basis.shape[:2]))
     selection[np.arange(len(sources)), sources, numbers] = 1
-    centred = point.basis - (point.basis * weights).sum(axis=2, keepdims=True)
-    return Factors(point.basis, selection, (centred * weights) @ centred.transpose(0, 2, 1))
+    return Factors(point.basis, selection)
 
 
-def mixture_arguments(
-    xp: ModuleType, abundance: Tensor, offset: Tensor, latents: Tensor | None, factors: Factors
-) -> dict[str, Tensor]:
-    """The likelihood's arguments, from abundances (S, J), log profiles and latents (S, F).
-
-    The likelihood divides each profile by its sum. Multiplying the sum back in keeps one large
-    gene from moving every sample's weights, which would slow the sampler. The factors' effect on
-    the log of that sum is expanded to second order, in the loadings' mean and covariance.
-    """
-    profile = xp.exp(offset)
-    sums = profile.sum(axis=1)
-    reads, arguments = abundance * sums, {}
-    if latents is not None:
-        # Sums of products compile several times faster than matrix products, and these are small.
-        z = (latents[:, :, None, None] * factors.selection).sum(axis=1)
-        mean = (factors.basis * profile[:, None]).sum(axis=2) / sums[:, None]
-        slope = mean + (factors.covariance * z[:, :, None]).sum(axis=3) / 2
-        reads = reads * xp.exp((z * slope).sum(axis=2))
-        arguments = {"latents": z, "basis": factors.basis}
-    exposure = reads.sum(axis=1)
-    weights = reads / exposure[:, None]
-    return {"exposure": exposure, "weights": weights, "offset": offset, **arguments}
+def factor_arguments(latents: Tensor | None, factors: Factors) -> dict[str, Tensor]:
+    """The fused likelihood's `latents` (S, J, K) and `basis`, from the latents in use (S, F)."""
+    if latents is None:
+        return {}
+    # A sum of products compiles several times faster than a matrix product, and this one is small.
+    by_source = (latents[:, :, None, None] * factors.selection).sum(axis=1)
+    return {"latents": by_source, "basis": factors.basis}
 
 
 def all_abundances(xp: ModuleType, variables: Mapping[str, Tensor], pure: Tensor) -> Tensor:

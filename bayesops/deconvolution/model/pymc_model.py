@@ -1,15 +1,17 @@
-"""The PyMC model. Its graph holds no length and no number of the cohort, so it compiles once."""
+"""The PyMC model."""
 
 from collections.abc import Callable, Collection
 from dataclasses import fields, replace
+from functools import partial
 
+import numpy as np
 import pymc as pm
 import pytensor
 import pytensor.tensor as pt
 
 from bayesops.deconvolution.model import priors, scale
 from bayesops.deconvolution.model.families import Family
-from bayesops.deconvolution.model.mean import Tensor, all_abundances, mixture_arguments
+from bayesops.deconvolution.model.mean import Tensor, all_abundances, factor_arguments
 from bayesops.deconvolution.model.purity import PurityModel
 from bayesops.deconvolution.model.specification import (
     DIMS,
@@ -27,11 +29,15 @@ def _distribution(prior: Family) -> tuple[type[pm.Distribution], dict[str, Tenso
     return getattr(pm, type(prior).__name__), parameters
 
 
-def _shared(name: str, array: Tensor) -> Tensor:
-    """Only these two are registered, so that no other name is closed to a model's extensions."""
+def _as_tensor(is_replaceable: bool, name: str, array: np.ndarray) -> Tensor:
+    """Only two are registered, so that no other name is closed to a model's extensions.
+
+    The others are constants where they can be: PyMC's predictive sampling takes a shared variable
+    that it does not know to have changed since the fit.
+    """
     if name in ("observed_counts", "dispersion"):
         return pm.Data(name, array, dims=_COUNT_DIMS)
-    return pytensor.shared(array, name=name)
+    return pytensor.shared(array, name=name) if is_replaceable else pt.constant(array, name=name)
 
 
 def _add_purity(purity: PurityModel, reads: Tensor) -> Tensor:
@@ -77,11 +83,13 @@ def build_model(
     likelihood: Callable[..., object] = MixtureNegativeBinomial,
     purity: PurityModel | None = None,
 ) -> pm.Model:
-    """The model with the free variables in `names`, which by default are those the cohort needs.
+    """The model of this cohort. It stands apart from any that the caller is building.
 
-    A variable that the cohort does not need has no effect on the density of the others. The model
-    stands apart from any that the caller is building.
+    With `names` it has those free variables, and its graph holds no length and no number of the
+    cohort, so that its code serves every other. A variable that a cohort does not need has no
+    effect on the density of the others.
     """
+    as_tensor = partial(_as_tensor, names is not None)
     names = specification.variables if names is None else names
     coords = {
         dim: labels
@@ -90,7 +98,7 @@ def build_model(
         and (dim != "learnt_source" or specification.design.n_cell_types)
     }
     with pm.Model(coords=coords, model=None) as model:
-        data, variables = map_arrays(_shared, specification.data), {}
+        data, variables = map_arrays(as_tensor, specification.data), {}
         for name in names:
             family, parameters = _distribution(data.priors[name])
             variables[name] = family(name, **parameters, dims=specification.dims[name] or None)
@@ -101,13 +109,11 @@ def build_model(
         likelihood(
             "counts",
             dispersion=data.dispersion,
-            **mixture_arguments(
-                pt,
-                abundance * data.exposure[:, None],
-                offset,
-                variables.get("latents"),
-                data.factors,
-            ),
+            exposure=data.exposure,
+            weights=abundance,
+            offset=offset,
+            **factor_arguments(variables.get("latents"), data.factors),
+            normalize=False,
             observed=data.observed_counts,
             dims=_COUNT_DIMS,
             device=device,
