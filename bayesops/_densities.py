@@ -41,7 +41,7 @@ def differentiate(
     try:
         return stable, gradient(list(free.values()))
     except (NotImplementedError, NullTypeGradError) as error:
-        names = listed(filter(lacks_gradient, free))
+        names = listed(name for name in free if lacks_gradient(name))
         raise InputError(f"The model has no gradient for {names} ({error}). {advice}") from None
 
 
