@@ -21,7 +21,8 @@ COVARIANCES = np.tril(CHOL) @ np.tril(CHOL).mT
 
 def draws_from_truth(count, rng):
     component = rng.choice(2, count, p=WEIGHTS)
-    return MEANS[component] + np.matvec(np.tril(CHOL)[component], rng.normal(size=(count, 2)))
+    noise = np.tril(CHOL)[component] @ rng.normal(size=(count, 2, 1))
+    return MEANS[component] + noise[..., 0]
 
 
 @pytest.mark.parametrize(

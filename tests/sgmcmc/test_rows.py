@@ -9,8 +9,8 @@ import pytest
 import scipy.sparse
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
+from pytensor import ifelse
 from pytensor.compile.builders import OpFromGraph
-from pytensor.conditional import ifelse
 from scipy import special
 
 import bayesops as bo
