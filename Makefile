@@ -4,7 +4,8 @@ BIN := .venv/bin
 BENCH_PYTHON ?= $(BIN)/python
 BENCHMARKS ?= mixture ops fields gpu_step sgmcmc_speed deconvolution_speed deconvolution_wait reference_speed
 ACCURACY ?= deconvolution_accuracy reference_accuracy purity_accuracy compare_accuracy sgmcmc_accuracy
-PYTEST := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 \
+TEST_BIN = $(BIN)
+PYTEST = OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(TEST_BIN)/pytest -n auto --maxprocesses 4 \
 	--dist loadfile --no-loadscope-reorder
 # cuda or opencl, from a DEVICE such as cuda:1.
 BACK_END := $(firstword $(subst :, ,$(or $(DEVICE),cuda)))
@@ -13,7 +14,7 @@ ifeq ($(BENCH_PYTHON),$(BIN)/python)
 BENCH_INSTALLS := .venv/installed-$(BACK_END:cuda=cuda-peers)
 endif
 
-.PHONY: demo test test-slow test-all test-extra lint docs notebooks test-gpu bench accuracy dev gpu-bundle gpu-rehearsal
+.PHONY: demo test test-slow test-all test-extra test-versions lint docs notebooks test-gpu bench accuracy dev gpu-bundle gpu-rehearsal
 
 demo: .venv/installed
 	$(BIN)/bayesops demo --force
@@ -28,6 +29,12 @@ test-all: test test-slow
 
 test-extra: dev
 	$(PYTEST) -m extra
+
+# WITH is "floors", or a package to install beside, such as pymc-marketing or "bambi[nutpie]".
+test-versions: TEST_BIN = .cache/versions/bin
+test-versions: .venv/installed
+	$(BIN)/python scripts/other_versions.py "$(WITH)" .cache/versions
+	$(PYTEST) -m "not slow"
 
 lint: dev
 	$(BIN)/ruff check .

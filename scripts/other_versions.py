@@ -1,11 +1,11 @@
-"""Print the oldest set of dependencies that pyproject.toml allows, as a requirements file.
+"""Make an environment for the tests, with other versions than those in constraints.txt.
 
-    python scripts/lowest_versions.py > lowest.txt
-
-It fails if a lower bound cannot be installed together with the others, since such a bound promises
-a version that nobody can have tested.
+With `floors` it has the oldest dependencies that pyproject.toml allows. With the name of a package
+it has that package's newest release. A resolver that meets a conflict would quietly take another
+version, so here that is an error.
 """
 
+import argparse
 import subprocess
 import sys
 import tomllib
@@ -15,7 +15,8 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
-PYPROJECT = Path(__file__).parents[1] / "pyproject.toml"
+ROOT = Path(__file__).parents[1]
+PYPROJECT = ROOT / "pyproject.toml"
 
 
 def versions_after(operator: str, requirements: list[str]) -> dict[str, Version]:
@@ -28,11 +29,18 @@ def versions_after(operator: str, requirements: list[str]) -> dict[str, Version]
     }
 
 
-def main() -> None:
+def uv(*arguments: str | Path, given: str = "") -> str:
+    command = [sys.executable, "-m", "uv", "--quiet", *map(str, arguments)]
+    return subprocess.check_output(command, input=given, text=True, cwd=ROOT)
+
+
+def pinned(*arguments: str | Path, given: str = "") -> list[str]:
+    return uv("pip", "compile", "--no-header", "--no-annotate", *arguments, given=given).split()
+
+
+def floors() -> list[str]:
     project = tomllib.loads(PYPROJECT.read_text("utf-8"))["project"]
-    options = ["--quiet", "--no-header", "--no-annotate", "--resolution", "lowest-direct"]
-    command = [sys.executable, "-m", "uv", "pip", "compile", *options, PYPROJECT]
-    pins = subprocess.check_output(command, text=True).splitlines()
+    pins = pinned("--resolution", "lowest-direct", PYPROJECT)
     resolved = versions_after("==", pins)
     unreachable = [
         f"{name}>={bound} resolves to {resolved[name]}. Raise the bound in pyproject.toml."
@@ -41,7 +49,27 @@ def main() -> None:
     ]
     if unreachable:
         sys.exit("\n".join(unreachable))
-    print(*pins, sep="\n")
+    return pins
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("versions", help="floors, or a package such as pymc-marketing")
+    parser.add_argument("folder", type=Path)
+    options = parser.parse_args()
+    if not options.versions:
+        parser.error("Name the versions, as in: make test-versions WITH=floors")
+    if options.versions == "floors":
+        pins = floors()
+    else:
+        pins = [options.versions, *pinned("--no-deps", "-", given=options.versions)]
+    folder = options.folder.resolve()
+    uv("venv", "--clear", "--python", sys.executable, folder)
+    uv("pip", "install", "--python", folder, "--editable", ".[test]", *pins)
+    print(*uv("pip", "freeze", "--python", folder, "--exclude-editable").split())
+    if options.versions != "floors":
+        module = Requirement(options.versions).name.replace("-", "_")
+        subprocess.check_call([folder / "bin" / "python", "-c", f"import {module}, bayesops.ops"])
 
 
 if __name__ == "__main__":

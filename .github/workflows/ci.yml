@@ -67,18 +67,19 @@ jobs:
         if: ${{ !cancelled() }}
         run: python -m pytest -m slow
 
-  lowest:
-    name: Oldest dependencies
+  versions:
+    name: With ${{ matrix.with }}
     runs-on: ubuntu-latest
-    timeout-minutes: 20
+    timeout-minutes: 40
+    strategy:
+      fail-fast: false
+      matrix:
+        with: [floors, pymc-marketing, pymc-extras, "bambi[nutpie]"]
+    # As above, another project's release fails only the weekly run.
+    continue-on-error: ${{ matrix.with != 'floors' && github.event_name != 'schedule' }}
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
         with:
           python-version-file: .python-version
-      - run: python -m pip install --constraint constraints.txt uv packaging
-      - run: python scripts/lowest_versions.py > lowest.txt
-      - run: uv venv
-      - run: uv pip install --requirement lowest.txt --editable . pytest hypothesis
-      - run: .venv/bin/python -m pytest tests/io
-      - run: .venv/bin/bayesops demo --method laplace
+      - run: make test-versions WITH="${{ matrix.with }}"

@@ -29,7 +29,7 @@ _PYTHON = WORK / "node" / "bin" / "python"
 # so are cuBLAS and cuFFT, which have stand-ins.
 _IMAGE_DATE = "2026-09-30"
 _IMAGE = (
-    *("numpy==2.5.2", "jax==0.11.2", "numba<0.68", "scipy<1.18", "numba-cuda", "pip", "wheel"),
+    *("numpy==2.4.6", "jax==0.11.2", "numba<0.65", "scipy<1.18", "numba-cuda", "pip", "wheel"),
     *("cuda-bindings==13.0.*", "nvidia-cuda-nvrtc==13.0.*", "nvidia-curand==10.4.0.*"),
     *(name for names in NODE["parts"].values() for name in names),
 )
