@@ -10,7 +10,6 @@ from pymc.distributions.distribution import SymbolicRandomVariable, _support_poi
 from pymc.distributions.shape_utils import rv_size_is_none
 from pymc.logprob.abstract import _logprob
 from pymc.pytensorf import normalize_rng_param
-from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.graph import Variable, vectorize_graph
 from pytensor.graph.traversal import graph_inputs
 from pytensor.tensor import TensorLike, TensorVariable
@@ -22,11 +21,14 @@ from bayesops.ops.framework.data import current_value
 from bayesops.ops.framework.shapes import Axes
 from bayesops.ops.mixture.arguments import FACTORS, FEATURES, SOURCES
 from bayesops.ops.mixture.layout import KEPT, POSITIVE, READS
+from bayesops.ops.mixture.missing_op import refuse_masked, refuse_nan, with_nan_where_masked
 from bayesops.ops.mixture.op import build_likelihood
 
 type _Draw = tuple[Variable, TensorVariable]  # the next generator, and the counts
 
 _SIMPLEX_TOLERANCE = 1e-5  # as in pm.Multinomial
+# Relative. Each addition in float32 rounds by up to 6e-8, and a row has thousands of them.
+_FLOAT32_SUM_ERROR = 1e-5
 # The axes of each parameter for one sample.
 _CORE_AXES: dict[str, Axes] = {
     "n": (),
@@ -256,27 +258,16 @@ def _logp_of_batch(arrays: Parameters, op: _CountMixtureRV) -> list[TensorVariab
     return [result[..., 0] if row_by_row else result for result in results]
 
 
-def _replace_mask_by_nan(data: SharedVariable, values: np.ma.MaskedArray) -> None:
-    """`pm.set_data` stores values with NaN as a masked array, whose mask no graph can see."""
-    if not data.dtype.startswith("float"):
-        raise ValueError(
-            f"{data.name} holds masked integers. Create it from floats, or pass the distribution a "
-            "mask in a pm.Data of its own."
-        )
-    data.set_value(values.filled(np.nan))
-
-
 def _may_hold_nan(counts: TensorVariable) -> bool:
     """Going by the data that the counts come from now, so that complete data pay for no mask."""
-    found = False
+    if not counts.dtype.startswith("float"):
+        return False
     for root in graph_inputs([counts]):
-        values = current_value(root)
-        if isinstance(values, np.ma.MaskedArray):
-            _replace_mask_by_nan(root, values)
-            found = True
-        elif getattr(root.type, "dtype", "").startswith("float"):
-            found |= values is None or bool(np.isnan(values.min(initial=0)))
-    return found and counts.dtype.startswith("float")
+        if getattr(root.type, "dtype", "").startswith("float"):
+            values = current_value(root)
+            if values is None or np.ma.isMaskedArray(values) or np.isnan(values.min(initial=0)):
+                return True
+    return False
 
 
 @_logprob.register(_CountMixtureRV)
@@ -288,9 +279,10 @@ def _logp(
     *given: TensorVariable,
     **_: object,
 ) -> TensorVariable:
-    (counts,), params = values, dict(zip(op.param_names, given, strict=True))
+    (observed,), params = values, dict(zip(op.param_names, given, strict=True))
+    counts = refuse_masked(with_nan_where_masked(observed))
     arrays = {"counts": counts, **params}
-    if _may_hold_nan(counts):
+    if _may_hold_nan(observed):
         is_present = ~pt.isnan(counts)
         arrays["mask"] = is_present & params["mask"] if "mask" in params else is_present
     logp, reads, kept, *is_positive = _logp_of_batch(arrays, op)
@@ -298,9 +290,9 @@ def _logp(
         logp = pt.broadcast_arrays(logp, pt.empty(size))[0]
 
     if "n" in params:
-        # The tolerance is for counts that are not whole numbers, and lets no whole read through.
-        is_exact = counts.dtype == "float64" or "int" in counts.dtype
-        tolerance = 0.5 if is_exact else 0.5 + 1e-6 * params["n"]
+        tolerance = 0.5  # for counts that are not whole numbers; it lets no whole read through
+        if "float32" in (counts.dtype, params["n"].dtype):
+            tolerance += _FLOAT32_SUM_ERROR * params["n"]
         unseen = params["n"] - reads
         if "mask" in arrays:  # missing cells may hold any number of reads
             unseen = pt.where(kept < counts.shape[-1], pt.minimum(unseen, 0), unseen)
@@ -308,4 +300,6 @@ def _logp(
     conditions = _conditions(params, op.normalize)
     if is_positive:
         conditions["dispersion > 0"] = is_positive[0]
-    return check_parameters(logp, *conditions.values(), msg=", ".join(conditions))
+    return check_parameters(
+        refuse_nan(logp, counts, reads), *conditions.values(), msg=", ".join(conditions)
+    )

@@ -53,7 +53,8 @@ def _as_observations(observed: CountsLike) -> tuple[np.ndarray | Variable, str]:
 def _as_depth(name: str, depth: TensorLike) -> TensorVariable:
     if isinstance(depth, np.ma.MaskedArray):  # the row sums of masked counts
         depth = depth.filled(0)
-    depth = pt.as_tensor_variable(depth)
+    # PyTensor would make float32 of a Python float that fits, and so loosen the check of n.
+    depth = pt.as_tensor_variable(depth, dtype="float64" if type(depth) is float else None)
     if isinstance(depth, pt.TensorConstant) and np.isnan(depth.data).any():
         raise ValueError(f"{name} has NaN. To add up counts with missing cells, use np.nansum.")
     return depth

@@ -93,12 +93,27 @@ def test_only_data_with_missing_cells_get_a_mask():
             np.testing.assert_allclose(pointwise(model)(), expected(bo.MixturePoisson, KEPT))
 
 
-def test_masked_integers_in_data_are_refused():
+def test_float32_counts_add_up_to_their_float32_totals():
+    rng = np.random.default_rng(0)
+    profiles = rng.dirichlet(np.ones(2000))
+    counts = rng.multinomial(30_000_001, profiles, size=6).astype("f4")
+
+    def logp(n):
+        with pm.Model() as model:
+            bo.MixtureMultinomial("y", n, [1.0], profiles=profiles, observed=counts)
+        return pointwise(model)()
+
+    exact = stats.multinomial(30_000_001, profiles).logpmf(counts.astype(int))
+    np.testing.assert_allclose(logp(counts.sum(axis=1)), exact, rtol=1e-9)
+    assert (logp(30_000_000.0) == -np.inf).all()
+
+
+def test_a_float_variable_takes_fractions_and_nan_from_observe():
     with pm.Model() as model:
-        observe(bo.MixturePoisson, pm.Data("counts", COMPLETE))
-        pm.set_data({"counts": np.ma.array(COMPLETE, mask=~KEPT)})
-    with pytest.raises(ValueError, match="counts holds masked integers"):
-        model.logp()
+        observe(bo.MixturePoisson, None, dtype="float64")
+    sources = {"weights": WEIGHTS, "profiles": PROFILES, "exposure": np.array(20)}
+    exact = reference.logp(COMPLETE + 0.9, mask=KEPT, **sources)
+    np.testing.assert_allclose(pointwise(pm.observe(model, {"y": WITH_NAN + 0.9}))(), exact)
 
 
 def test_minibatches_may_have_missing_cells():

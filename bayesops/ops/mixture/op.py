@@ -29,6 +29,7 @@ from bayesops.ops.mixture.layout import (
     READS,
     TERMS,
 )
+from bayesops.ops.mixture.missing_op import refuse_masked, refuse_nan
 from bayesops.ops.mixture.terms_op import data_terms
 from bayesops.ops.mixture.threaded import evaluate_on_threads
 
@@ -63,7 +64,8 @@ def mixture_logp(
     ----------
     counts : (S, G)
         Non-negative; they need not be whole numbers. A SciPy sparse matrix is made dense. The
-        masked cells of a NumPy masked array are left out.
+        masked cells of a NumPy masked array are left out. Shared counts that become a masked array,
+        or gain NaN, are refused: give those a shared `mask`.
     weights : (S, J)
         Rows on the simplex, unless `normalize` is False. Exact zeros are allowed.
     offset : (G,), (J, G) or (S, J, G)
@@ -142,8 +144,9 @@ def mixture_logp(
     if offset is not None:
         arguments.warn_of_probabilities(offset)
     counts, mask = arguments.counts_and_mask(counts, mask)
-    device = resolve_device(device)
-    return build_likelihood(counts, mask, given, device, bool(log_jacobian), bool(normalize)).logp
+    options = resolve_device(device), bool(log_jacobian), bool(normalize)
+    logp, terms, _ = build_likelihood(refuse_masked(counts), mask, given, *options)
+    return refuse_nan(logp, counts, terms[:, READS])
 
 
 class Likelihood(NamedTuple):
