@@ -1,9 +1,7 @@
 """The launches of compact bilinear pooling, which multiply the spectra of two sketches."""
 
-from __future__ import annotations
-
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import numpy as np
 
@@ -13,15 +11,15 @@ from bayesops._gpu.fft import transform_rows
 from bayesops._gpu.runtime import Runtime, groups_for
 from bayesops.ops.framework.on_device import Launches
 
-if TYPE_CHECKING:
-    from bayesops.ops.bilinear.op import CompactBilinear, CompactBilinearGradient
-
-type _Op = CompactBilinear | CompactBilinearGradient
-
 _SOURCE = Path(__file__).with_name("kernel.cu")
 
 
-def _adapt_example(op: _Op, arrays: list[np.ndarray], rng: np.random.Generator) -> None:
+class _Options(Protocol):
+    output_dim: int
+    wanted: tuple[bool, ...]  # of the gradient's op alone
+
+
+def _adapt_example(op: _Options, arrays: list[np.ndarray], rng: np.random.Generator) -> None:
     for at in (2, 4):  # h1 and h2, each followed by its signs
         arrays[at] = rng.integers(op.output_dim, size=arrays[at].shape)
         arrays[at + 1] = rng.choice([-1, 1], arrays[at].shape)
@@ -35,7 +33,7 @@ def launches(output_dim: int) -> Launches:
     return Launches(run, {2: refuse_bad, 4: refuse_bad}, adapt_example=_adapt_example)
 
 
-def run(op: _Op, gpu: Runtime, x1: Array, x2: Array, *others: Array) -> list[Array]:
+def run(op: _Options, gpu: Runtime, x1: Array, x2: Array, *others: Array) -> list[Array]:
     h1, s1, h2, s2, *cotangent = others
     (samples, pixels, _), size, rows = x1.shape, op.output_dim, x1.shape[0] * x1.shape[1]
     kernels, real = gpu.kernels(_SOURCE, x1.dtype), x1.dtype

@@ -1,11 +1,9 @@
 """The launches of linear convolution. As on the CPU, all three results are correlations."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import numpy as np
 from rocket_fft import good_size
@@ -16,11 +14,18 @@ from bayesops._gpu.runtime import Runtime, groups_for
 from bayesops.ops.convolution.cpu import MODES, is_direct, output_start, slides_x
 from bayesops.ops.fourier.gpu import irfftn, multiply_spectra, rfftn
 
-if TYPE_CHECKING:
-    from bayesops.ops.convolution.op import Convolution, ConvolutionGradient
-
 _SOURCE = Path(__file__).with_name("kernel.cu")
-_LEAST_TAPS = 64  # for one thread to sum
+_LEAST_TAPS = 64  # for one thread to sum, so that the partial sums stay few beside the products
+
+
+class _Options(Protocol):
+    mode: str
+
+    def output_shapes(self, shapes: Sequence[Sequence[int]]) -> list[tuple[int, ...]]: ...
+
+
+class _GradientOptions(_Options, Protocol):
+    wanted: tuple[bool, ...]
 
 
 def _box(
@@ -70,7 +75,7 @@ class _Plan:
         self.correlate = _directly if is_direct(math.prod(n), math.prod(k)) else _by_fft
 
 
-def value(op: Convolution, gpu: Runtime, x: Array, y: Array) -> list[Array]:
+def value(op: _Options, gpu: Runtime, x: Array, y: Array) -> list[Array]:
     (shape,) = op.output_shapes([x.shape, y.shape])
     if not x.size * y.size:
         return [linalg.zeros(gpu, shape, x.dtype)]
@@ -83,7 +88,7 @@ def value(op: Convolution, gpu: Runtime, x: Array, y: Array) -> list[Array]:
 
 
 def gradient(
-    op: ConvolutionGradient, gpu: Runtime, x: Array, y: Array, cotangent: Array
+    op: _GradientOptions, gpu: Runtime, x: Array, y: Array, cotangent: Array
 ) -> list[Array]:
     if not x.size * y.size:
         return [linalg.zeros(gpu, p.shape, p.dtype) for p in gpu.partials(op.wanted, x, y)]

@@ -1,21 +1,25 @@
 """The launches of a field on a torus."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from bayesops._gpu.device import Array
 from bayesops._gpu.fft import transform_axis
 from bayesops._gpu.runtime import Runtime, groups_for
 from bayesops.ops.fourier.gpu import resize_axis
-
-if TYPE_CHECKING:
-    from bayesops.ops.field.op import Eigenvalues, Synthesis, SynthesisGradient
+from bayesops.ops.framework.pullback import GradientOp
 
 _SOURCE = Path(__file__).with_name("kernel.cu")
+
+
+class _Torus(Protocol):
+    torus: tuple[int, ...]
+
+
+class _GridOnTorus(_Torus, Protocol):
+    grid: tuple[int, ...]
 
 
 def _mirrored(gpu: Runtime, half: Array, torus: Sequence[int], factor: Array | None) -> Array:
@@ -37,16 +41,16 @@ def _hartley(gpu: Runtime, x: Array, torus: Sequence[int], kept: Sequence[int]) 
     return x
 
 
-def eigenvalues(op: Eigenvalues, gpu: Runtime, covariance: Array) -> list[Array]:
+def eigenvalues(op: _Torus, gpu: Runtime, covariance: Array) -> list[Array]:
     return [_hartley(gpu, _mirrored(gpu, covariance, op.torus, None), op.torus, covariance.shape)]
 
 
-def synthesise(op: Synthesis, gpu: Runtime, amplitudes: Array, noise: Array) -> list[Array]:
+def synthesise(op: _GridOnTorus, gpu: Runtime, amplitudes: Array, noise: Array) -> list[Array]:
     return [_hartley(gpu, _mirrored(gpu, amplitudes, op.torus, noise), op.torus, op.grid)]
 
 
 def synthesis_gradient(
-    op: SynthesisGradient, gpu: Runtime, amplitudes: Array, noise: Array, cotangent: Array
+    op: GradientOp, gpu: Runtime, amplitudes: Array, noise: Array, cotangent: Array
 ) -> list[Array]:
     torus = noise.shape
     transformed = _hartley(gpu, cotangent, torus, torus)

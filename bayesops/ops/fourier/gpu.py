@@ -1,11 +1,9 @@
 """The launches of the transforms and of the filters."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import numpy as np
 
@@ -13,21 +11,31 @@ from bayesops._gpu import linalg
 from bayesops._gpu.device import Array
 from bayesops._gpu.fft import Scaling, transform_axis
 from bayesops._gpu.runtime import Runtime, groups_for, groups_for_sum
-
-if TYPE_CHECKING:
-    from bayesops.ops.fourier.device_filters import (
-        Convolve,
-        ConvolveGradient,
-        Smooth,
-        SmoothGradient,
-    )
-    from bayesops.ops.fourier.op import ComplexFft, InverseRealFft, RealFft, Resize
+from bayesops.ops.framework.base import FusedOp
 
 _SOURCE = Path(__file__).with_name("kernel.cu")
 EXAMPLE_LENGTHS = {"n": 12, "bins": 7}
 
 
-def complex_fft(op: ComplexFft, gpu: Runtime, re: Array, im: Array) -> list[Array]:
+class _ComplexTransform(Protocol):
+    inverse: bool
+    exponent: float
+
+
+class _RealTransform(Protocol):
+    doubled: bool
+    exponent: float
+
+
+class _Filter(Protocol):
+    axes: tuple[int, ...]
+
+
+class _FilterGradient(_Filter, Protocol):
+    wanted: tuple[bool, ...]
+
+
+def complex_fft(op: _ComplexTransform, gpu: Runtime, re: Array, im: Array) -> list[Array]:
     if not re.size:
         return [re, im]
     n = re.shape[1]
@@ -35,7 +43,7 @@ def complex_fft(op: ComplexFft, gpu: Runtime, re: Array, im: Array) -> list[Arra
     return transform_axis(gpu, "inverse" if op.inverse else "forward", n, [re, im], 1, scaling)
 
 
-def real_fft(op: RealFft, gpu: Runtime, x: Array) -> list[Array]:
+def real_fft(op: _RealTransform, gpu: Runtime, x: Array) -> list[Array]:
     before, n, after = x.shape
     if not x.size:
         return [linalg.zeros(gpu, (before, n // 2 + 1, after), x.dtype)] * 2
@@ -45,7 +53,7 @@ def real_fft(op: RealFft, gpu: Runtime, x: Array) -> list[Array]:
 
 
 def inverse_real_fft(
-    op: InverseRealFft, gpu: Runtime, re: Array, im: Array, length: Array
+    op: _RealTransform, gpu: Runtime, re: Array, im: Array, length: Array
 ) -> list[Array]:
     (before, bins, after), n = re.shape, length.shape[0]
     if bins != n // 2 + 1:
@@ -66,7 +74,7 @@ def resize_axis(gpu: Runtime, x: Array, axis: int, length: int) -> Array:
     return out
 
 
-def resize(op: Resize, gpu: Runtime, x: Array, length: Array) -> list[Array]:
+def resize(op: FusedOp, gpu: Runtime, x: Array, length: Array) -> list[Array]:
     return [resize_axis(gpu, x, 1, length.shape[0])]
 
 
@@ -97,7 +105,7 @@ def multiply_spectra(
     return out
 
 
-def convolve(op: Convolve, gpu: Runtime, x: Array, y: Array) -> list[Array]:
+def convolve(op: _Filter, gpu: Runtime, x: Array, y: Array) -> list[Array]:
     if not x.size * y.size:
         return [gpu.empty(np.broadcast_shapes(x.shape, y.shape), x.dtype)]
     product = multiply_spectra(gpu, rfftn(gpu, x, op.axes), rfftn(gpu, y, op.axes), False)
@@ -105,7 +113,7 @@ def convolve(op: Convolve, gpu: Runtime, x: Array, y: Array) -> list[Array]:
 
 
 def convolve_gradient(
-    op: ConvolveGradient, gpu: Runtime, x: Array, y: Array, cotangent: Array
+    op: _FilterGradient, gpu: Runtime, x: Array, y: Array, cotangent: Array
 ) -> list[Array]:
     if not cotangent.size:
         return [linalg.zeros(gpu, p.shape, p.dtype) for p in gpu.partials(op.wanted, x, y)]
@@ -141,12 +149,12 @@ def _smoothed(
     return [irfftn(gpu, [re, im], signal.shape, axes), *partials]
 
 
-def smooth(op: Smooth, gpu: Runtime, x: Array, *scalars: Array) -> list[Array]:
+def smooth(op: _Filter, gpu: Runtime, x: Array, *scalars: Array) -> list[Array]:
     return _smoothed(gpu, op.axes, x, scalars, None) if x.size else [x]
 
 
 def smooth_gradient(
-    op: SmoothGradient, gpu: Runtime, x: Array, sigma: Array, power: Array, cotangent: Array
+    op: _FilterGradient, gpu: Runtime, x: Array, sigma: Array, power: Array, cotangent: Array
 ) -> list[Array]:
     needs_x = x if any(op.wanted[1:]) else None
     found = _smoothed(gpu, op.axes, cotangent, (sigma, power), needs_x) if x.size else [x]

@@ -1,10 +1,8 @@
 """The launches of the grid ops. An image is treated as a volume of one plane."""
 
-from __future__ import annotations
-
 import math
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import numpy as np
 
@@ -14,11 +12,19 @@ from bayesops._gpu.runtime import Runtime, groups_for
 from bayesops.ops.framework.on_device import Launches
 from bayesops.ops.grid.cpu import PADDINGS, TAPS
 
-if TYPE_CHECKING:
-    from bayesops.ops.grid.op import AffineGrid, AffineGridGradient, GridSample, GridSampleGradient
-
 _SOURCE = Path(__file__).with_name("kernel.cu")
 _EXAMPLE_LENGTHS = {"N": 2, "C": 2, "D_out": 2, "H_out": 3, "W_out": 4}
+
+
+class _GridOptions(Protocol):
+    dims: int
+    align_corners: bool
+
+
+class _SamplingOptions(_GridOptions, Protocol):
+    mode: str
+    padding_mode: str
+    wanted: tuple[bool, ...]  # of the gradient's op alone
 
 
 def _adapt_example(op: object, arrays: list[np.ndarray], rng: np.random.Generator) -> None:
@@ -26,7 +32,7 @@ def _adapt_example(op: object, arrays: list[np.ndarray], rng: np.random.Generato
 
 
 def _sample(
-    op: GridSample | GridSampleGradient, gpu: Runtime, x: Array, grid: Array, *cotangent: Array
+    op: _SamplingOptions, gpu: Runtime, x: Array, grid: Array, *cotangent: Array
 ) -> list[Array]:
     kernels = gpu.kernels(_SOURCE, x.dtype, DIMS=op.dims, TAPS=TAPS[op.mode])
     (samples, channels), points = x.shape[:2], math.prod(grid.shape[1:-1])
@@ -44,7 +50,7 @@ def _sample(
 
 
 def _affine(
-    op: AffineGrid | AffineGridGradient, gpu: Runtime, theta: Array, size: Array, *cotangent: Array
+    op: _GridOptions, gpu: Runtime, theta: Array, size: Array, *cotangent: Array
 ) -> list[Array]:
     samples, dims, image = theta.shape[0], op.dims, size.shape[2:-1]
     points = math.prod(image)

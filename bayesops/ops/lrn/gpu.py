@@ -1,9 +1,7 @@
 """The launches of local response normalisation."""
 
-from __future__ import annotations
-
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import numpy as np
 
@@ -11,19 +9,24 @@ from bayesops._gpu import linalg
 from bayesops._gpu.device import Array
 from bayesops._gpu.runtime import Runtime, groups_for, groups_for_sum
 
-if TYPE_CHECKING:
-    from bayesops.ops.lrn.op import Lrn, LrnGradient
-
 _SOURCE = Path(__file__).with_name("kernel.cu")
 
 
-def value(op: Lrn, gpu: Runtime, x: Array, *others: Array) -> list[Array]:
+class _Options(Protocol):
+    size: int
+
+
+class _GradientOptions(_Options, Protocol):
+    wanted: tuple[bool, ...]
+
+
+def value(op: _Options, gpu: Runtime, x: Array, *others: Array) -> list[Array]:
     out, sizes = gpu.empty(x.shape, x.dtype), (x.size, *x.shape[1:], op.size)
     gpu.kernels(_SOURCE, x.dtype).normalise(groups_for(x.size), x, *others, out, *sizes)
     return [out]
 
 
-def gradient(op: LrnGradient, gpu: Runtime, x: Array, *others: Array) -> list[Array]:
+def gradient(op: _GradientOptions, gpu: Runtime, x: Array, *others: Array) -> list[Array]:
     kernels, sizes = gpu.kernels(_SOURCE, x.dtype), (x.size, *x.shape[1:], op.size)
     [by_x], groups = gpu.partials(op.wanted[:1], x), groups_for_sum(x.size)
     by_base = gpu.empty(by_x.shape, np.float64)

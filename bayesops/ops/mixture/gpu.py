@@ -1,10 +1,8 @@
 """The launches of the mixture likelihood: all samples at once, unless memory is short."""
 
-from __future__ import annotations
-
 import math
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -13,12 +11,10 @@ from bayesops._gpu import linalg
 from bayesops._gpu.device import FULL_CARD, GROUP, Array, Matrices, Product
 from bayesops._gpu.runtime import Runtime, ceil_div, groups_for
 from bayesops.ops.framework.on_device import Launches
+from bayesops.ops.framework.shapes import Axes
 from bayesops.ops.mixture.arguments import FEATURES, SAMPLES, SOURCES
 from bayesops.ops.mixture.gammas import data_terms
 from bayesops.ops.mixture.layout import INPUTS, MULTINOMIAL, NEGATIVE_BINOMIAL, PARAMETERS
-
-if TYPE_CHECKING:
-    from bayesops.ops.mixture.op import OnePass
 
 _SOURCE = Path(__file__).with_name("kernel.cu")
 _COUNT_KINDS = {np.dtype(name): kind for kind, name in enumerate(("f8", "f4", "i8", "i4"))}
@@ -28,11 +24,31 @@ _NO_DISPERSION, _KNOWN_GAMMAS, _OWN_GAMMAS = range(3)
 POOL_BYTES = 29_696  # with the scratch for sums, inside the 32 KiB that every device has
 _PRODUCTS_ABOVE_RANK = 32  # beyond it, a matrix product is the faster way to the logits
 _NARROWEST_SPAN = 16  # with so many sources that fewer genes fit, all goes by logarithms
-_LARGEST_BLOCK = 64
+_LARGEST_BLOCK = 64  # samples; a group takes them one after another, so more would idle the card
 _MOST_SCRATCH_BYTES = 2**30  # each chain has its own
 
 
-def _adapt_example(op: OnePass, arrays: list[np.ndarray], rng: np.random.Generator) -> None:
+class _Options(Protocol):
+    """What the launches read of `OnePass`, which explains each."""
+
+    noise: int
+    takes_profiles: bool
+    normalize: bool
+    is_masked: bool
+    offset_ndim: int
+    basis_ndim: int | None
+    dispersion_ndim: int | None
+    fixed_dispersion: bool
+    log_jacobian: bool
+
+    def partials(self) -> list[str]: ...
+
+    def needs_gammas(self) -> bool: ...
+
+    def output_axes(self) -> list[Axes]: ...
+
+
+def _adapt_example(op: _Options, arrays: list[np.ndarray], rng: np.random.Generator) -> None:
     inputs = dict(zip(INPUTS, arrays, strict=False))
     # One sample goes by logarithms. Unnormalised, its huge means would hide the others' errors.
     inputs["latents"][:1] += 200 if op.normalize else -2000
@@ -45,7 +61,7 @@ def _adapt_example(op: OnePass, arrays: list[np.ndarray], rng: np.random.Generat
     arrays[: len(INPUTS)] = inputs.values()
 
 
-def _run(op: OnePass, gpu: Runtime, *arrays: Array) -> list[Array]:
+def _run(op: _Options, gpu: Runtime, *arrays: Array) -> list[Array]:
     evaluation = _Evaluation(op, gpu, *arrays)
     samples, step = evaluation.samples, evaluation.most_samples
     for first in range(0, samples, step):
@@ -60,7 +76,7 @@ LAUNCHES = Launches(_run, {}, {SAMPLES: 3, SOURCES: 5, FEATURES: 1300}, _adapt_e
 class _Evaluation:
     """The arrays of one call. See kernel.cu for what the scratch arrays hold."""
 
-    def __init__(self, op: OnePass, gpu: Runtime, *arrays: Array) -> None:
+    def __init__(self, op: _Options, gpu: Runtime, *arrays: Array) -> None:
         self.op, self.gpu, self.wanted = op, gpu, op.partials()
         self.inputs = inputs = dict(zip((*INPUTS, "cotangent"), arrays, strict=False))
         self.latents, self.basis = inputs["latents"], inputs["basis"]

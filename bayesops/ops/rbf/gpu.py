@@ -1,24 +1,22 @@
 """The launches of the radial basis functions."""
 
-from __future__ import annotations
-
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from bayesops._gpu import linalg
 from bayesops._gpu.device import GROUP, Array
 from bayesops._gpu.runtime import Runtime, ceil_div, groups_for
-
-if TYPE_CHECKING:
-    from bayesops.ops.rbf.op import Rbf, RbfGradient
+from bayesops.ops.framework.base import FusedOp
+from bayesops.ops.framework.pullback import GradientOp
 
 _SOURCE = Path(__file__).with_name("kernel.cu")
-_POINTS = 4  # for each thread of the gradient
+_POINTS = 4  # for each thread of the gradient, so that they share each sum over the group
 
 
-def value(op: Rbf, gpu: Runtime, x: Array, weights: Array, mu: Array, sigma: Array) -> list[Array]:
+def value(
+    op: FusedOp, gpu: Runtime, x: Array, weights: Array, mu: Array, sigma: Array
+) -> list[Array]:
     out = gpu.empty(x.shape, x.dtype)
     gpu.kernels(_SOURCE, x.dtype, POINTS=_POINTS).evaluate(
         groups_for(x.size), x, weights, mu, sigma, out, x.size, *x.shape[1:], mu.size, sigma.size
@@ -26,7 +24,7 @@ def value(op: Rbf, gpu: Runtime, x: Array, weights: Array, mu: Array, sigma: Arr
     return [out]
 
 
-def gradient(op: RbfGradient, gpu: Runtime, *arrays: Array) -> list[Array]:
+def gradient(op: GradientOp, gpu: Runtime, *arrays: Array) -> list[Array]:
     x, weights, mu, sigma, _ = arrays
     (samples, channels, step), nodes = x.shape, mu.size
     by_x, by_weights, by_mu, by_sigma = partials = gpu.partials(op.wanted, x, weights, mu, sigma)
