@@ -13,7 +13,7 @@ from pymc.gp import cov
 from pytensor.graph.traversal import applys_between
 
 import bayesops as bo
-from bayesops.ops.field import dense_op
+from bayesops.ops.field import dense_cpu, dense_op
 from tests.fields.test_circulant_normal import INTERPRETED, dense
 from tests.ops.driver import PYTHON, assert_close
 
@@ -136,7 +136,7 @@ def test_draws_beyond_the_embedding_are_still_exact(random_scale, monkeypatch):
     columns = np.array([field(ls, unit).ravel() for unit in units])
     expected = cov.Matern52(2, np.exp(ls))(points((3, 4))).eval(mode=INTERPRETED)
     assert_allclose(columns.T @ columns, expected, atol=1e-8)
-    monkeypatch.setattr(dense_op, "MOST_CELLS", 11)
+    monkeypatch.setattr(dense_cpu, "MOST_CELLS", 11)
     with pytest.raises(ValueError, match="larger embedding_shape"):
         field(ls, units[0])
 
