@@ -32,7 +32,8 @@ type Shape = tuple[int, ...]
 TOLERANCE = 1e-9  # the largest error of a covariance, as a share of the variance
 # The shares of the prior for which a torus may be inexact: if it is small, and otherwise.
 _RARELY, _SELDOM = 0.001, 0.01
-_SMALL_CELLS = 2**14
+_SMALL_CELLS = 2**14  # up to here a larger torus costs little, so it is held to the stricter share
+# Where the search ends. A fixed kernel's torus may be larger: its eigenvalues are found only once.
 _MOST_CELLS = {"random": 2**18, "fixed": 2**22}
 _INTERPRETED = Mode(linker="py", optimizer=None)
 

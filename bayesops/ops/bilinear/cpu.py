@@ -11,6 +11,7 @@ from rocket_fft import c2r, r2c
 
 from bayesops._cpu.jit import kernel, subroutine
 
+# These two keep the scratch inside the caches, whatever the size of the inputs.
 CHUNK = 16384  # numbers in the sketches that are transformed together
 BAND = 131072  # numbers in one band of the matrix of outer products
 LAST = np.array([1])

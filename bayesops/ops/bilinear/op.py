@@ -17,7 +17,7 @@ from bayesops.ops.framework.on_device import Launches
 from bayesops.ops.framework.pullback import DifferentiableOp, GradientOp
 from bayesops.ops.framework.shapes import Axes
 
-_PRIME = 2**31 - 1
+_PRIME = 2**31 - 1  # the product of two residues still fits int64
 
 
 def compact_bilinear_pooling(

@@ -15,9 +15,11 @@ from bayesops._cpu.simd import WIDE, fma, load, load_whole, store
 
 FULL, SAME, VALID, CAUSAL = range(4)
 MODES = {"full": FULL, "same": SAME, "valid": VALID, "causal": CAUSAL}
-SHORT_FILTER = 256  # entries
+# The direct sum costs a product for each pair of entries, and the FFT a fixed start and about
+# log(n) for each entry. So a filter this short, or so few products in all, go directly.
+SHORT_FILTER = 256
 FEW_PRODUCTS = 1_000_000
-BLOCKS_AT_ONCE = 8
+BLOCKS_AT_ONCE = 8  # DUCC vectorises across the transforms of one call
 LAST = np.array([1])
 
 Triple = tuple[int, int, int]

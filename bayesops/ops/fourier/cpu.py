@@ -15,7 +15,7 @@ from rocket_fft import c2c, r2r_fftpack
 
 from bayesops._cpu.jit import kernel, subroutine
 
-CHUNK = 8192  # complex numbers
+CHUNK = 8192  # complex numbers: 128 kB in float64, which stays in the second-level cache
 SIDE_BY_SIDE = 8  # DUCC vectorises across transforms, so a chunk holds a multiple of this many
 MIDDLE = np.array([1])
 

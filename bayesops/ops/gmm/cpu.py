@@ -28,8 +28,8 @@ from bayesops._cpu.simd import (
 from bayesops._cpu.special import exp, log
 
 LOG_SQRT_TAU = 0.5 * math.log(2 * math.pi)
-LANES = 2 * REGISTER
-CHUNK = 64  # points whose outer products are summed together
+LANES = 2 * REGISTER  # four running sums of this width fill half of AVX2's registers
+CHUNK = 64  # points whose outer products are summed in registers, between two stores
 NEGLIGIBLE = 1e-30  # a smaller responsibility adds nothing to the gradients of x, means and chol
 
 

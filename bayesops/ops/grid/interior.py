@@ -9,7 +9,7 @@ from numpy import ndarray
 
 from bayesops._cpu.jit import subroutine
 
-BLOCK = 256
+BLOCK = 256  # points, whose places and weights stay in the first-level cache for every channel
 ONE = np.uintp(1)
 
 

@@ -11,7 +11,7 @@ from bayesops._cpu.simd import WIDE, fma, full, load_whole, store_whole, total
 from bayesops._cpu.special import exp, log
 from bayesops._cpu.tiles import read_tile, write_tile
 
-TILE = 256
+TILE = 256  # positions, so that the channels of one window stay in the first-level cache
 
 
 @kernel

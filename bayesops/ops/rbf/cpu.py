@@ -28,8 +28,8 @@ from bayesops._cpu.simd import (
 from bayesops._cpu.special import fast_exp
 from bayesops._cpu.tiles import read_tile, write_tile
 
-TILE = 512
-TERMS = 16
+TILE = 512  # points that are finished while they are in the first-level cache
+TERMS = 16  # of a cell's polynomial; with CELL and REACH, it sets the error below
 CELL = 0.25  # in units
 REACH = 8.0  # a bump at distance z has relative error (z CELL / 2)^TERMS / TERMS!: here 5e-14
 EXPONENTS = np.arange(4.0)
