@@ -106,9 +106,9 @@ def test_the_op_refuses_them_behind_other_ops_too(mode):
 def test_sampling_and_predicting_after_nan_was_set():
     model = poisson_model(1.0 * COMPLETE)
     model.set_data("counts", WITH_NAN)
-    with model:
-        idata = pm.sample(200, tune=200, chains=1, random_seed=0, progressbar=False)
-        predicted = pm.sample_posterior_predictive(idata, progressbar=False)
+    idata = pm.sample(200, tune=200, chains=1, random_seed=0, progressbar=False, model=model)
+    frozen = freeze_dims_and_data(model)
+    predicted = pm.sample_posterior_predictive(idata, frozen, progressbar=False)
     grid = np.linspace(15, 25, 201)
     cells = stats.poisson(grid[:, None] * (WEIGHTS @ PROFILES)[KEPT]).logpmf(COMPLETE[KEPT])
     mean = np.average(grid, weights=np.exp(cells.sum(axis=1)) * stats.norm(20).pdf(grid))
