@@ -14,7 +14,7 @@ from bayesops.distributions._count_variables import (
     MixtureNegativeBinomialRV,
     MixturePoissonRV,
 )
-from bayesops.ops.framework.base import as_floats
+from bayesops.ops.framework.base import as_floats, as_tensor
 from bayesops.ops.framework.device import resolve_device
 from bayesops.ops.framework.shapes import layout_text
 from bayesops.ops.mixture import arguments
@@ -54,7 +54,7 @@ def _as_depth(name: str, depth: TensorLike) -> TensorVariable:
     if isinstance(depth, np.ma.MaskedArray):  # the row sums of masked counts
         depth = depth.filled(0)
     # PyTensor would make float32 of a Python float that fits, and so loosen the check of n.
-    depth = pt.as_tensor_variable(depth, dtype="float64" if type(depth) is float else None)
+    depth = as_tensor(np.float64(depth) if type(depth) is float else depth)
     if isinstance(depth, pt.TensorConstant) and np.isnan(depth.data).any():
         raise ValueError(f"{name} has NaN. To add up counts with missing cells, use np.nansum.")
     return depth

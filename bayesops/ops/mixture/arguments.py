@@ -13,6 +13,7 @@ from pytensor.tensor.random.basic import DirichletRV
 from pytensor.tensor.special import Softmax
 from scipy import sparse
 
+from bayesops.ops.framework.base import as_tensor
 from bayesops.ops.framework.checks import checked
 from bayesops.ops.framework.data import current_value
 from bayesops.ops.framework.shapes import Axes, layout_text
@@ -72,7 +73,7 @@ def as_dense(counts: CountsLike) -> TensorLike:
 
 
 def as_mask(mask: TensorLike) -> TensorVariable:
-    mask = pt.as_tensor_variable(as_dense(mask))
+    mask = as_tensor(as_dense(mask))
     if mask.dtype != "bool":
         raise TypeError(
             f"mask must be boolean, with False in the cells to leave out, but it is {mask.dtype}. "
@@ -92,7 +93,7 @@ def counts_and_mask(
             cells = LAYOUTS["mask"][0]
             own &= checked(mask=(mask, cells), counts=(own, cells))
         mask = own
-    return pt.as_tensor_variable(as_dense(counts)), mask
+    return as_tensor(as_dense(counts)), mask
 
 
 def _looks_like_probabilities(offset: TensorVariable) -> bool:

@@ -68,8 +68,7 @@ def refuse_nan(
     logp: TensorVariable, counts: TensorVariable, reads: TensorVariable
 ) -> TensorVariable:
     """`logp`, unless shared counts have NaN in a kept cell, which their `reads` show at no cost."""
-    is_shared = source_of(counts) not in (Source.CONSTANT, Source.PARAMETER)
-    if not (is_shared and counts.dtype.startswith("float")):
+    if source_of(counts) is not Source.DATA or not counts.dtype.startswith("float"):
         return logp
     message = f"The counts have NaN in cells that are not left out. {_ADVICE}"
     return _Refuse(ValueError, message)(logp, ~pt.isnan(reads.sum()))
