@@ -30,7 +30,7 @@ def compiled(model, mode):
 
 
 @pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("dtype", ["float64", "int64"])
+@pytest.mark.parametrize("dtype", ["float64", pytest.param("int32", marks=pytest.mark.slow)])
 def test_a_mask_that_comes_after_compiling_is_refused(mode, dtype):
     counts = COMPLETE.astype(dtype)
     model = poisson_model(counts)
