@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import pytensor.tensor as pt
 from pytensor.graph import Constant
+from pytensor.graph.traversal import graph_inputs
 from pytensor.tensor import TensorLike, TensorVariable
 
 from bayesops._cpu.jit import Kernel
@@ -167,9 +168,8 @@ def build_likelihood(
     given = dict(zip(parameters, as_floats(*parameters.values()), strict=True))
     dtype, dispersion = given["weights"].dtype, given.get("dispersion")
     # Converting a constant costs nothing at run time, and spares compiling another kernel.
-    if counts.dtype not in _KERNEL_COUNT_DTYPES or (
-        isinstance(counts, Constant) and dtype == "float64"
-    ):
+    is_constant = all(isinstance(root, Constant) for root in graph_inputs([counts]))
+    if counts.dtype not in _KERNEL_COUNT_DTYPES or (is_constant and dtype == "float64"):
         counts = counts.astype("float64")
     given |= {"counts": counts} if mask is None else {"counts": counts, "mask": mask}
     arguments.check_ranks(given)
