@@ -1,5 +1,6 @@
 """What `bayesops/_internals` assumes of Numba, PyTensor and nutpie."""
 
+import re
 import sys
 import threading
 import tomllib
@@ -24,14 +25,16 @@ ROOT = Path(__file__).parents[1]
 SHORT = {"draws": 5, "tune": 5, "chains": 1, "progress_bar": False}
 
 
-def test_each_of_these_libraries_is_capped_at_its_minor_version():
+@pytest.mark.parametrize("name", ["numba", "nutpie", "pymc", "pytensor"])
+def test_each_of_these_libraries_is_capped_at_the_version_that_is_tested(name):
     listed = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]["dependencies"]
-    allowed = {requirement.name: requirement.specifier for requirement in map(Requirement, listed)}
-    for path in (ROOT / "bayesops" / "_internals").glob("of_*.py"):
-        library = __import__(path.stem.removeprefix("of_"))
-        major, minor = library.__version__.split(".")[:2]
-        assert library.__version__ in allowed[library.__name__]
-        assert f"{major}.{int(minor) + 1}" not in allowed[library.__name__]
+    [allowed] = [wanted.specifier for wanted in map(Requirement, listed) if wanted.name == name]
+    pin = re.search(rf"(?m)^{name}==(\d+)\.(\d+)\.(\d+)$", (ROOT / "constraints.txt").read_text())
+    major, minor, patch = map(int, pin.groups())
+    assert f"{major}.{minor}.{patch}" in allowed
+    assert f"{major}.{minor + 1}" not in allowed
+    if name == "nutpie":  # its private parts have changed between patch releases
+        assert f"{major}.{minor}.{patch + 1}" not in allowed
 
 
 def halve(x):

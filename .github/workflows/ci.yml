@@ -40,10 +40,7 @@ jobs:
         include:
           - { name: macOS, os: macos-latest, newest: false }
           - { name: Windows, os: windows-latest, newest: false }
-          - name: Newest PyMC, Numba and nutpie
-            os: ubuntu-latest
-            newest: true
-            options: -k "not capped_at_its_minor_version" # this job passes the caps on purpose
+          - { name: "Newest PyMC, Numba and nutpie", os: ubuntu-latest, newest: true }
     # Another project's release must not block a pull request. It fails the weekly run.
     continue-on-error: ${{ matrix.newest && github.event_name != 'schedule' }}
     env:
@@ -62,7 +59,7 @@ jobs:
         if: matrix.newest
         run: uv pip install --upgrade pymc pytensor numba nutpie
       - name: Quick tests
-        run: python -m pytest -m "not slow" ${{ matrix.options }}
+        run: python -m pytest -m "not slow"
       - name: Slow tests
         if: ${{ !cancelled() }}
         run: python -m pytest -m slow

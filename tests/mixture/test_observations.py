@@ -138,6 +138,7 @@ def test_profiles_must_sum_to_one():
         pm.logp(dist, pytensor.shared(1.0 * COMPLETE)).eval(mode=PYTHON)
 
 
+@pytest.mark.slow
 def test_a_model_shows_only_what_was_passed():
     with pm.Model() as model:
         weights = pm.Dirichlet("weights", np.ones(2), shape=(3, 2))

@@ -179,7 +179,9 @@ def test_vectorises_over_each_input(case):
 
 
 @pytest.mark.parametrize("mode", ["NUMBA", "JAX"])
-@pytest.mark.parametrize("op", ["gaussian_mixture_logp", "rfft"])
+@pytest.mark.parametrize(
+    "op", [pytest.param("gaussian_mixture_logp", marks=pytest.mark.slow), "rfft"]
+)
 def test_vectorises_when_compiled(op, mode):
     check_vectorised(next(case for case in TYPICAL if case.op == op), "x", mode)
 

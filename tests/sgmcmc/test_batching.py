@@ -167,6 +167,7 @@ def test_batches_add_up_to_the_model(definition):
     np.testing.assert_allclose(total, model.compile_logp(mode="FAST_COMPILE")(point))
 
 
+@pytest.mark.slow
 def test_compiled_batches_of_a_dimension():
     model = build(data_containers_and_summaries_of_data)
     target = Target(model, model.initial_point(), batch_dim="row", batch_size=4)
@@ -174,6 +175,7 @@ def test_compiled_batches_of_a_dimension():
     assert_same_density(target, model)
 
 
+@pytest.mark.slow
 def test_minibatches_of_two_data_sets():
     def model(batched):
         def rows(*arrays):

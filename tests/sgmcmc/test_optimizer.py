@@ -49,6 +49,7 @@ def test_smoothing_does_not_move_the_optimum_under_weight_decay():
     np.testing.assert_allclose(found, centre / 2, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_pm_fit():
     y = np.sin(np.arange(8.0))
     with pm.Model():

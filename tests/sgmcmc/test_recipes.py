@@ -59,6 +59,7 @@ def test_correlated_coefficients_are_not_taken_for_groups():
     assert Quadratic(x.T @ x, beta=(120,)).approximate(rng) is None
 
 
+@pytest.mark.slow
 def test_centring_holds_correlated_effects_still_as_their_scales_move():
     rng, sizes = np.random.default_rng(0), np.r_[np.full(5, 3000), 0]
     group = np.repeat(np.arange(6), sizes)

@@ -61,6 +61,7 @@ def test_total_size_scales_the_likelihood(copies):
     np.testing.assert_array_equal(idata.observed_data["y"], DATA[1])
 
 
+@pytest.mark.slow
 def test_a_model_with_named_axes():
     with pm.Model(coords={"row": np.arange(len(DATA[1])), "term": ["a", "b", "c"]}) as model:
         x = pmd.Data("x", DATA[0], dims=("row", "term"))
@@ -71,6 +72,7 @@ def test_a_model_with_named_axes():
     assert bo.kernel_stein_discrepancy(idata, model=model, relative=True) < 2
 
 
+@pytest.mark.slow
 def test_float32():
     x, y = (array.astype("float32") for array in DATA)
     with pytensor.config.change_flags(floatX="float32"):

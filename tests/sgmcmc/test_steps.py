@@ -33,6 +33,7 @@ def test_chains_are_calibrated_independent_and_repeatable(method):
     assert {"lp", "step_size", "n_steps", "diverging"} <= set(serial.sample_stats.data_vars)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["SGLD", "SGHMC"])
 def test_beside_a_sampler_of_a_discrete_variable(method):
     y = np.random.default_rng(0).normal(0.4, 1.22, 200)
