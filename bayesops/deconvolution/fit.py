@@ -4,8 +4,6 @@ import logging
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Unpack
 
-from threadpoolctl import threadpool_limits
-
 from bayesops._errors import InputError
 from bayesops._toolkit import Reporter, devices_elsewhere, resolve_device
 from bayesops.deconvolution import io
@@ -23,6 +21,7 @@ from bayesops.deconvolution.arguments import (
     Seed,
     Sheet,
 )
+from bayesops.deconvolution.blas import one_blas_thread
 from bayesops.deconvolution.inference import cluster
 from bayesops.deconvolution.inference.pilot.preparation import DEFAULT_GENES, prepare
 from bayesops.deconvolution.inference.posterior import methods
@@ -114,7 +113,7 @@ def deconvolution_model(
     from bayesops.deconvolution.model.pymc_model import build_model
 
     (n_genes, factors), device = _check_size(n_genes, factors), _check_device(device)
-    with threadpool_limits(1):
+    with one_blas_thread():
         cells = reference, cell_type, donor
         cohort = _assemble(counts, samples, unknown, markers, cells, unit, factors, reading)
         fitted, specification, mismatch = prepare(cohort, n_genes, factors)
@@ -253,8 +252,7 @@ def deconvolve(
     }
     run = record.new_record("deconvolution", settings.seed, options, cohort.files)
 
-    # With more threads the last bits, and with them the draws, would depend on the machine.
-    with cluster.connect(client) as connection, threadpool_limits(1):
+    with cluster.connect(client) as connection, one_blas_thread():
         with reporter.task("Choosing genes, pilot fit"):
             cohort, specification, mismatch = prepare(cohort, n_genes, factors)
         options["n_genes"] = n_genes or (

@@ -7,7 +7,6 @@ from typing import Unpack
 import numpy as np
 import pandas as pd
 import xarray as xr
-from threadpoolctl import threadpool_limits
 
 from bayesops._errors import InputError
 from bayesops._toolkit import Reporter
@@ -21,6 +20,7 @@ from bayesops.deconvolution.arguments import (
     Seed,
     Sheet,
 )
+from bayesops.deconvolution.blas import one_blas_thread
 from bayesops.deconvolution.inference.pilot.preparation import DEFAULT_GENES
 from bayesops.deconvolution.inference.pilot.with_samples import fit_pilot
 from bayesops.deconvolution.inference.posterior import methods
@@ -212,7 +212,7 @@ def estimate_purity(
     run = record.new_record("deconvolution", settings.seed, options, files)
     run["signature"] = {"trained_on": trained.trained_on.tolist(), "credit": str(trained.credit)}
 
-    with threadpool_limits(1):
+    with one_blas_thread():
         with reporter.task("Choosing genes, pilot fit"):
             others = 1 - to_fraction(model.readings).mean()
             design = make_design(of_counts, DEFAULT_GENES, np.clip(others, 0.05, 0.8))

@@ -249,7 +249,7 @@ def test_the_command_writes_a_whole_folder_and_never_replaces_a_fit(
         run("-o", "fit", "--force")
     with pytest.raises(bo.InputError, match="no draws"):
         compare("out", by="arm")
-    monkeypatch.setattr(report, "write_comparison_report", lambda *_: 1 / 0)
+    monkeypatch.setattr(report, "write_comparison_report", lambda *_, **__: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         by_arm.save("out", force=True)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["fit", "out", "sheet.csv"]

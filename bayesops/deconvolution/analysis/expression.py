@@ -142,7 +142,7 @@ def infer_expression(
     return profiles.reset_index(), xr.DataArray(parts, coords, list(coords), name="expression")
 
 
-def signature_genes(profiles: pd.DataFrame, count: int) -> pd.DataFrame:
+def signature_genes(profiles: pd.DataFrame, count: int = 10) -> pd.DataFrame:
     """For each source, the genes whose interval lies furthest above every other source's."""
     sources = profiles["source"].unique()
     mean, lower, upper = (

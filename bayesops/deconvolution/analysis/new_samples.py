@@ -15,11 +15,11 @@ import pytensor
 import pytensor.tensor as pt
 import xarray as xr
 from scipy.special import softmax
-from threadpoolctl import threadpool_limits
 
 from bayesops.deconvolution.analysis import checks
 from bayesops.deconvolution.analysis.similar import summarise_sums
 from bayesops.deconvolution.analysis.summary import summarise
+from bayesops.deconvolution.blas import one_blas_thread
 from bayesops.deconvolution.inference.pilot.scoring import fit_samples
 from bayesops.deconvolution.inference.posterior.bijections import Conditionals
 from bayesops.deconvolution.inputs.cohort import MIXTURE, Evidence
@@ -213,7 +213,7 @@ def score_samples(
     """The tables of proportions and of sums, and the fit scores."""
     logp, scores = SampleDensity(fit.point), np.empty(len(names))
     draws = np.empty((_CHAINS * _DRAWS, len(names), len(fit.sources)))
-    with threadpool_limits(1):
+    with one_blas_thread():
         for n, name in enumerate(names):
             # Each sample has its own draws of the scale, so it stands as a cohort of one.
             variables, scores[n] = _draw_sample(fit, logp, name, counts[n], exposure[n])

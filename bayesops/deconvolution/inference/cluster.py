@@ -6,10 +6,10 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 import cloudpickle
-from threadpoolctl import threadpool_limits
 
 from bayesops._errors import InputError
 from bayesops.deconvolution.arguments import Cluster
+from bayesops.deconvolution.blas import one_blas_thread
 
 if TYPE_CHECKING:
     from distributed import Client, Future
@@ -40,9 +40,8 @@ def connect(client: Cluster | None) -> Iterator["Client | None"]:
 
 def _call(payload: bytes) -> object:
     function, arguments = cloudpickle.loads(payload)
-    # For good, since a worker's other threads may be in the midst of their own jobs.
-    threadpool_limits(1, "blas")
-    return function(*arguments)
+    with one_blas_thread():
+        return function(*arguments)
 
 
 def ordered_map[T](

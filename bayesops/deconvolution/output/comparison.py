@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import pandas as pd
@@ -91,12 +92,28 @@ class Comparison:
             lines.append(table.to_string(index=False, float_format="{:.3g}".format))
         return "\n".join(lines + [f"Warning: {warning}" for warning in self.warnings])
 
+    @property
+    def _tested_column(self) -> pd.Series:
+        """Its value for each sample."""
+        values = self.fractions.groupby("sample", sort=False)["value"].first()
+        if groups := self.run["groups"]:
+            values = values.astype(pd.CategoricalDtype(groups))
+        return values.rename(self.run["options"]["by"])
+
+    def _draw(self, name: str, figure: "Figure") -> "Figure":
+        from bayesops.deconvolution.output import comparison_plots, fraction_plots
+
+        if name == "volcano":
+            return comparison_plots.volcano(figure, self._labelled(self.expression))
+        values = self._tested_column
+        if name == "groups":
+            return comparison_plots.groups(figure, self.fractions, values, self.composition)
+        return fraction_plots.stacked_bars(figure, self.fractions, values)
+
     def _plot(self, name: str) -> "Figure":
         import matplotlib.pyplot as plt
 
-        from bayesops.deconvolution.output import comparison_plots
-
-        return getattr(comparison_plots, name)(self, plt.figure())
+        return self._draw(name, plt.figure())
 
     def plot_composition(self) -> "Figure":
         """A stacked bar for each mixture, in groups."""
@@ -115,11 +132,31 @@ class Comparison:
 
         With `force`, replace an earlier comparison, but never a fit or anyone's own files.
         """
-        from bayesops.deconvolution.output.report import write_comparison_report
-
         folders.refuse_to_replace_a_fit(folder)
         with folders.writing(folder, force) as staging:
             for name in TABLES:
                 io.write_csv(getattr(self, name), staging / f"{name}.csv")
-            write_comparison_report(self, staging)
+            self._write_report(staging)
             record.write_record(self.run, staging)
+
+    def _write_report(self, folder: Path) -> None:
+        """With its figures, in every format."""
+        from matplotlib.figure import Figure
+
+        from bayesops.deconvolution.output import figures, report
+
+        genes, names = self._labelled(self.genes), ["composition", "groups"]
+        if genes["log2_fold_change"].notna().any():
+            names.append("volcano")
+        report.write_comparison_report(
+            folder,
+            run=self.run,
+            images={
+                name: figures.write(self._draw(name, Figure()), folder, name) for name in names
+            },
+            samples=list(self.fractions["sample"].unique()),
+            summary=self._summary(),
+            expression=self._labelled(self.expression),
+            genes=genes,
+            unassigned=genes[genes["changed_in"] == UNASSIGNED],
+        )

@@ -6,30 +6,19 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.transforms import Bbox
 
-from bayesops.deconvolution.output import fraction_plots
-from bayesops.deconvolution.output.comparison import Comparison
 from bayesops.deconvolution.output.figures import colour, panels, text
 
 _MOST_VOLCANOES, _LABELS, _LABELS_TRIED = 30, 8, 40
 _LEAST_P = 1e-300
 
 
-def _values(comparison: Comparison) -> pd.Series:
-    """By sample, the column that was tested."""
-    values = comparison.fractions.groupby("sample", sort=False)["value"].first()
-    if groups := comparison.run["groups"]:
-        values = values.astype(pd.CategoricalDtype(groups))
-    return values.rename(comparison.run["options"]["by"])
-
-
-def composition(comparison: Comparison, figure: Figure) -> Figure:
-    return fraction_plots.stacked_bars(figure, comparison.fractions, _values(comparison))
-
-
-def groups(comparison: Comparison, figure: Figure) -> Figure:
-    """Box plots of each source's fraction; or for a quantity, scatter plots."""
-    values, names = _values(comparison), comparison.run["groups"]
-    tables = list(comparison.fractions.groupby("source", sort=False))
+def groups(
+    figure: Figure, fractions: pd.DataFrame, values: pd.Series, tests: pd.DataFrame
+) -> Figure:
+    """Box plots of each source's fraction by group; or for a quantity, scatter plots."""
+    is_grouped = isinstance(values.dtype, pd.CategoricalDtype)
+    names = list(values.cat.categories) if is_grouped else []
+    tables = list(fractions.groupby("source", sort=False))
     across = 3 if names and len(names) > 4 else 4 if len(tables) <= 8 else 5
     grid = panels(figure, len(tables), 3.2 if len(tables) <= 8 else 2.2, across)
     jitter = np.random.default_rng(0).uniform(-0.18, 0.18, len(values))
@@ -48,7 +37,7 @@ def groups(comparison: Comparison, figure: Figure) -> Figure:
             is_long = len(names) * max(map(len, names)) > 14
             slant = {"rotation": 40, "ha": "right", "rotation_mode": "anchor"} if is_long else {}
             panel.set_xticks(range(len(names)), [text(name) for name in names], **slant)
-        q_values = comparison.composition["q_value"][comparison.composition["source"] == source]
+        q_values = tests["q_value"][tests["source"] == source]
         which = "smallest q" if len(q_values) > 1 else "q"
         title = f"{text(source)}\n{which} = {q_values.min():.2g}"
         panel.set_title(title, fontsize="medium" if len(tables) <= 8 else "small")
@@ -80,18 +69,15 @@ def _label(panel: Axes, names: list[str], points: np.ndarray) -> None:
             taken.append(box)
 
 
-def volcano(comparison: Comparison, figure: Figure) -> Figure:
+def volcano(figure: Figure, tests: pd.DataFrame) -> Figure:
     """A panel for each source and contrast in which genes were tested."""
-    table = comparison._labelled(comparison.expression).dropna(subset="log2_fold_change")
+    table = tests.dropna(subset="log2_fold_change")
     if table.empty:
         raise ValueError("There is nothing to plot: no gene was tested.")
     parts = list(table.groupby(["contrast", "source"], sort=False))
     most_called = np.argsort([-part["called"].sum() for _, part in parts], kind="stable")
     parts = [parts[at] for at in np.sort(most_called[:_MOST_VOLCANOES])]
-    contrasts, sources = (
-        comparison.run["contrasts"],
-        list(comparison.composition["source"].unique()),
-    )
+    contrasts, sources = (list(tests[column].unique()) for column in ("contrast", "source"))
     grid, labels = panels(figure, len(parts), 3.3, 3 if len(parts) <= 9 else 4), []
     for panel, ((contrast, source), part) in zip(grid, parts, strict=True):
         part = part.sort_values("p_value", kind="stable")

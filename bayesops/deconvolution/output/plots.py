@@ -1,56 +1,59 @@
-"""Figures of a result. Each function sizes and fills the figure that it is given."""
+"""Figures of a fit. Each function sizes and fills the figure that it is given."""
 
-from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
+import xarray as xr
 from matplotlib.colors import LogNorm
 from matplotlib.figure import Figure
 
 from bayesops.deconvolution import io
+from bayesops.deconvolution.analysis.expression import signature_genes
+from bayesops.deconvolution.inference.posterior.convergence import ESS_AT_LEAST, R_HAT_AT_MOST
+from bayesops.deconvolution.inputs.design import Design
 from bayesops.deconvolution.inputs.signature import to_fraction
-from bayesops.deconvolution.output import fraction_plots
+from bayesops.deconvolution.model.purity import PurityModel
 from bayesops.deconvolution.output.figures import WIDTH, colour, panels, text
-from bayesops.deconvolution.output.result import Deconvolution, Scores
 
 
-def _proportions(result: Scores, figure: Figure) -> None:
-    approximate = result.run["options"].get("method", "nuts") != "nuts"
-    fraction_plots.intervals(figure, result.proportions, approximate)
+class Supplied(NamedTuple):
+    """An `estimate_` or `known_` column of the sheet."""
+
+    header: str
+    source: int
+    values: np.ndarray
 
 
-def _composition(result: Scores, figure: Figure) -> None:
-    fraction_plots.stacked_bars(figure, result.proportions)
-
-
-def supplied_columns(result: Deconvolution) -> list[tuple[str, int, np.ndarray]]:
-    """(header, source, values) for each `estimate_` or `known_` column with a value in it."""
-    design = result._design
-    if purity := result._purity:
+def supplied_columns(design: Design, purity: PurityModel | None) -> list[Supplied]:
+    """Those with a value in them."""
+    if purity:
         tumour = int(purity.is_tumour.argmax())
         return [
-            (f"{kind}_{design.sources[tumour]}", tumour, to_fraction(angles))
+            Supplied(f"{kind}_{design.sources[tumour]}", tumour, to_fraction(angles))
             for kind, angles in (("estimate", purity.estimates), ("known", purity.known))
             if np.isfinite(angles).any()
         ]
     return [
-        (f"{kind}_{source}", j, table[:, j])
+        Supplied(f"{kind}_{source}", j, table[:, j])
         for kind, table in (("estimate", design.estimates), ("known", design.known))
         for j, source in enumerate(design.sources)
         if np.isfinite(table[:, j]).any()
     ]
 
 
-def _agreement(result: Deconvolution, figure: Figure) -> None:
-    if not (columns := supplied_columns(result)):
+def agreement(figure: Figure, proportions: pd.DataFrame, columns: list[Supplied]) -> Figure:
+    if not columns:
         raise ValueError(
             "There is nothing to compare: the sheet has no estimate_ or known_ values."
         )
+    sources = proportions["source"].nunique()
     for panel, (header, j, given) in zip(
         panels(figure, len(columns), 3.6, 3), columns, strict=True
     ):
         rows = np.isfinite(given)
-        table, given = result.proportions[j :: len(result._design.sources)][rows], given[rows]
-        faint, shade = min(0.7, 25 / len(given)), colour(j, len(result._design.sources))
+        table, given = proportions[j::sources][rows], given[rows]
+        faint, shade = min(0.7, 25 / len(given)), colour(j, sources)
         panel.axline((0, 0), (1, 1), color="0.7", linewidth=1)
         panel.vlines(given, table["lower"], table["upper"], color=shade, alpha=faint)
         panel.plot(given, table["mean"], "o", color=shade, markersize=3.5, alpha=0.7)
@@ -59,10 +62,11 @@ def _agreement(result: Deconvolution, figure: Figure) -> None:
             title += f", r = {np.corrcoef(given, table['mean'])[0, 1]:.2f}"
         panel.set(xlabel=text(header), ylabel="inferred", title=title, aspect=1)
         panel.set(xlim=(-0.02, 1.02), ylim=(-0.02, 1.02))
+    return figure
 
 
-def _fit(result: Scores, figure: Figure) -> None:
-    fit = result.fit.sort_values("score").reset_index(drop=True)
+def fit_scores(figure: Figure, fit: pd.DataFrame) -> Figure:
+    fit = fit.sort_values("score").reset_index(drop=True)
     (panel,) = panels(figure, 1, 3.2)
     figure.set_figwidth(WIDTH)
     panel.axhline(1, color="0.7", linewidth=1)
@@ -100,10 +104,10 @@ def _fit(result: Scores, figure: Figure) -> None:
     panel.set_ylim(0, max(2, 1.1 * fit["score"].max()))
     panel.xaxis.get_major_locator().set_params(integer=True)
     panel.legend(frameon=False, loc="upper left")
+    return figure
 
 
-def _predictive(result: Deconvolution, figure: Figure) -> None:
-    checks = result.idata["predictive_checks"]
+def predictive(figure: Figure, checks: xr.DataTree) -> Figure:
     # A gene has no spread in one mixture.
     histogram, *others = panels(figure, 1 + bool(checks["gene_sd"].any()), 3.4)
     counts, observed = checks["log10_count"].to_numpy(), checks["histogram"].to_numpy()
@@ -124,39 +128,39 @@ def _predictive(result: Deconvolution, figure: Figure) -> None:
             checks["replicated_gene_sd"][1], checks["gene_sd"], ".", color=colour(0), alpha=0.4
         )
         spread.set(xlabel="model", ylabel="observed", title="sd of each gene's log2 counts")
+    return figure
 
 
-def _diagnostics(result: Deconvolution, figure: Figure) -> None:
-    if "sample_stats" not in result.idata.children:
+def diagnostics(figure: Figure, table: pd.DataFrame, idata: xr.DataTree) -> Figure:
+    """`table` is that of the proportions."""
+    if "sample_stats" not in idata.children:
         raise ValueError("An approximation has no chains to diagnose.")
-    table = result.proportions
     *others, trace = panels(figure, 1 + bool(table["r_hat"].notna().any()), 3.2)
     for summary in others:  # one chain has no R-hat
         summary.plot(table["ess_bulk"], table["r_hat"], ".", color=colour(0), alpha=0.6)
-        summary.axhline(1.01, color=colour(1), linewidth=1)
-        summary.axvline(400, color=colour(1), linewidth=1)
+        summary.axhline(R_HAT_AT_MOST, color=colour(1), linewidth=1)
+        summary.axvline(ESS_AT_LEAST, color=colour(1), linewidth=1)
         summary.set(xlabel="bulk effective sample size", ylabel="R-hat", title="every proportion")
     worst = table.loc[table["ess_bulk"].idxmin()]
-    draws = result.idata["posterior"]["proportion"].sel(
-        mixture=worst["sample"], source=worst["source"]
-    )
+    draws = idata["posterior"]["proportion"].sel(mixture=worst["sample"], source=worst["source"])
     for position, chain in enumerate(draws.to_numpy()):
         trace.plot(chain, color=colour(position), linewidth=0.4, alpha=0.7)
     trace.set(
         xlabel="draw", ylabel=text(worst["source"]), title=f"slowest: {text(worst['sample'])}"
     )
+    return figure
 
 
-def _signatures(result: Deconvolution, figure: Figure) -> None:
-    sources = list(result._design.sources)
-    genes = result.signature_genes(min(10, max(40 // len(sources), 2)))["gene"].tolist()
+def signatures(figure: Figure, profiles: pd.DataFrame) -> Figure:
+    sources = profiles["source"].unique()
+    genes = signature_genes(profiles, min(10, max(40 // len(sources), 2)))["gene"].tolist()
     (panel,) = panels(figure, 1, 2.2 + 0.22 * len(sources))
     figure.set_figwidth(WIDTH)
     if not genes:
         panel.set_axis_off()
         panel.text(0.5, 0.5, "No gene sets a source clearly apart.", ha="center")
-        return
-    means = result.profiles.set_index(["gene", "source"])["mean"].loc[genes].to_numpy()
+        return figure
+    means = profiles.set_index(["gene", "source"])["mean"].loc[genes].to_numpy()
     means = np.maximum(means.reshape(len(genes), -1).T, 1)
     image = panel.imshow(means, norm=LogNorm(1, max(means.max(), 10)), cmap="Blues", aspect="auto")
     panel.set_xticks(
@@ -168,19 +172,4 @@ def _signatures(result: Deconvolution, figure: Figure) -> None:
     panel.set_yticks(range(len(sources)), [text(source) for source in sources])
     # Plain numbers: typesetting powers of ten would take longer than the rest of the figure.
     figure.colorbar(image, label="reads per million", format="%g").minorticks_off()
-
-
-_FIGURES: dict[str, Callable[..., None]] = {
-    "proportions": _proportions,
-    "composition": _composition,
-    "agreement": _agreement,
-    "fit": _fit,
-    "predictive": _predictive,
-    "diagnostics": _diagnostics,
-    "signatures": _signatures,
-}
-
-
-def draw(name: str, result: Scores, figure: Figure) -> Figure:
-    _FIGURES[name](result, figure)
     return figure

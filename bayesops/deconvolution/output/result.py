@@ -92,24 +92,25 @@ class Scores:
 
     def plot_proportions(self) -> "Figure":
         """Each source's fraction in each mixture, with its 90% interval."""
-        return self._plot("proportions")
+        return self._draw_proportions(self._new_figure())
 
     def plot_composition(self, samples: Sheet | None = None, by: str | None = None) -> "Figure":
         """A stacked bar for each mixture, in the groups of the column `by` of a sample sheet."""
         if (samples is None) != (by is None):
             raise InputError("To group the bars, give both a sheet and one of its columns, by=.")
-        if by is None:
-            return self._plot("composition")
-        import matplotlib.pyplot as plt
+        groups = None
+        if by is not None:
+            mixtures = list(self.proportions["sample"].unique())
+            groups = io.read_covariates(samples, [by], mixtures).table.iloc[:, 0]
+        from bayesops.deconvolution.output import fraction_plots
 
-        from bayesops.deconvolution.output.fraction_plots import stacked_bars
-
-        table = io.read_covariates(samples, [by], list(self.proportions["sample"].unique())).table
-        return stacked_bars(plt.figure(), self.proportions, table.iloc[:, 0])
+        return fraction_plots.stacked_bars(self._new_figure(), self.proportions, groups)
 
     def plot_fit(self) -> "Figure":
         """Each sample's fit score, with the outliers named."""
-        return self._plot("fit")
+        from bayesops.deconvolution.output import plots
+
+        return plots.fit_scores(self._new_figure(), self.fit)
 
     @property
     def _names(self) -> list[str]:
@@ -124,13 +125,17 @@ class Scores:
             _log.warning(note)
         return note
 
-    def _plot(self, name: str) -> "Figure":
+    def _new_figure(self) -> "Figure":
         import matplotlib.pyplot as plt
 
-        from bayesops.deconvolution.output import plots
-
         _ = self._font_note
-        return plots.draw(name, self, plt.figure())
+        return plt.figure()
+
+    def _draw_proportions(self, figure: "Figure") -> "Figure":
+        from bayesops.deconvolution.output import fraction_plots
+
+        is_approximate = self.run["options"].get("method", "nuts") != "nuts"
+        return fraction_plots.intervals(figure, self.proportions, is_approximate)
 
     def save(self, folder: str | os.PathLike[str], *, force: bool = False) -> None:
         """Write the result to a new folder, which appears whole or not at all.
@@ -144,15 +149,17 @@ class Scores:
     def _write(self, folder: Path) -> None:
         from matplotlib.figure import Figure
 
-        from bayesops.deconvolution.output import figures, plots
+        from bayesops.deconvolution.output import figures, fraction_plots
 
         _ = self._font_note
         io.write_csv(self.proportions, folder / "proportions.csv")
         if len(self.sums):
             io.write_csv(self.sums, folder / "sums.csv")
         io.write_csv(self.fit, folder / "fit.csv")
-        for name in ("proportions", "composition"):
-            figures.write(plots.draw(name, self, Figure()), folder, name)
+        figures.write(self._draw_proportions(Figure()), folder, "proportions")
+        figures.write(
+            fraction_plots.stacked_bars(Figure(), self.proportions), folder, "composition"
+        )
 
 
 @dataclass(eq=False, repr=False)
@@ -243,19 +250,28 @@ class Deconvolution(Scores):
 
     def plot_agreement(self) -> "Figure":
         """The inferred fractions against the sheet's `estimate_` and `known_` columns."""
-        return self._plot("agreement")
+        from bayesops.deconvolution.output import plots
+
+        columns = plots.supplied_columns(self._design, self._purity)
+        return plots.agreement(self._new_figure(), self.proportions, columns)
 
     def plot_predictive(self) -> "Figure":
         """The mixtures' counts beside counts drawn from the fitted model."""
-        return self._plot("predictive")
+        from bayesops.deconvolution.output import plots
+
+        return plots.predictive(self._new_figure(), self.idata["predictive_checks"])
 
     def plot_diagnostics(self) -> "Figure":
         """R-hat and ESS of every proportion, and the trace of the slowest."""
-        return self._plot("diagnostics")
+        from bayesops.deconvolution.output import plots
+
+        return plots.diagnostics(self._new_figure(), self.proportions, self.idata)
 
     def plot_signatures(self) -> "Figure":
         """The mean expression of the signature genes in each source."""
-        return self._plot("signatures")
+        from bayesops.deconvolution.output import plots
+
+        return plots.signatures(self._new_figure(), self.profiles)
 
     def _write(self, folder: Path) -> None:
         from bayesops.deconvolution.output.report import write_report
@@ -265,4 +281,15 @@ class Deconvolution(Scores):
         # HDF5 can crash on a full disk, so it writes to memory and Python writes the file.
         (folder / "posterior.nc").write_bytes(self.idata.to_netcdf(engine="h5netcdf"))
         (folder / "expression.nc").write_bytes(self.expression.to_netcdf(engine="h5netcdf"))
-        write_report(self, folder)
+        write_report(
+            folder,
+            run=self.run,
+            font_note=self._font_note,
+            specification=self._specification,
+            purity=self._purity,
+            idata=self.idata,
+            proportions=self.proportions,
+            sums=self.sums,
+            fit=self.fit,
+            profiles=self.profiles,
+        )

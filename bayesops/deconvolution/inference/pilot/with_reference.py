@@ -5,12 +5,14 @@ between mixtures would seem to inform them too. But in real cohorts markers also
 other reasons, and a joint fit follows those.
 """
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 from scipy.special import logsumexp
 
-from bayesops.deconvolution.inference.pilot import gene_dispersion
+from bayesops.deconvolution.inference.pilot.gene_dispersion import fit_mixtures
 from bayesops.deconvolution.inference.pilot.levels import Levels, fit_levels, pooled
 from bayesops.deconvolution.inference.pilot.scoring import fit_samples, update_samples
 from bayesops.deconvolution.inputs.atlas import Atlas
@@ -25,9 +27,59 @@ from bayesops.deconvolution.model.mean import TYPICAL_DISPERSION, Point, without
 from bayesops.deconvolution.model.platform import Platform
 from bayesops.deconvolution.model.specification import Specification
 
-_ROUNDS, _ROUNDS_WITH_UNKNOWN = 12, 15
-_LEAST_WEIGHT = 1e-3
-_UNKNOWN_SHARE = (0.02, 0.98)  # the range of its first estimate
+_ROUNDS = 12  # of `fit_mixtures`, from a start that only has the types' mean levels
+_LEAST_WEIGHT = 1e-3  # weights are divided by
+# With an unknown source, the mixtures' dispersions are refitted before each of these stretches of
+# rounds. Not before the first rounds: the rough start would pass for noise.
+_FIRST_ROUNDS, _LATER_ROUNDS = 2, (5, 5, 3)
+_REFIT_ROUNDS, _SETTLING_ROUNDS = 6, 3  # few, since each starts near its answer
+_UNKNOWN_SHARE = (0.02, 0.98)  # the range of its first estimate: logarithms need room either side
+
+
+@dataclass(frozen=True, eq=False)
+class _Markers:
+    """The markers' counts in some mixtures, and what the reference expects of them."""
+
+    counts: np.ndarray  # (S, G)
+    totals: np.ndarray  # (S,)
+    atlas: Atlas
+    slope: float
+    source: np.ndarray  # (G,): whose marker each gene is
+    alike: np.ndarray  # (J,)
+
+    @cached_property
+    def reference(self) -> np.ndarray:
+        """(types, G): with the part of the platform effect that gene length explains."""
+        return self.atlas.profile * np.exp(self.slope * self.atlas.log_length)
+
+    @cached_property
+    def of_types(self) -> np.ndarray:
+        return self.source < len(self.reference)
+
+    @cached_property
+    def bulk(self) -> np.ndarray:
+        return pooled(self.counts)
+
+    @cached_property
+    def depth(self) -> np.ndarray:
+        return self.counts.sum(axis=1) / self.bulk.sum()
+
+    def effect(self, levels: Levels) -> np.ndarray:
+        """(G,): the rest of the platform effect. An unknown source's markers have none."""
+        effect = np.zeros(len(self.source))
+        effect[self.of_types] = levels.effect
+        return effect
+
+    def log_profiles(self, levels: Levels) -> np.ndarray:
+        return np.log(self.reference) + self.effect(levels)
+
+
+class _Fit(NamedTuple):
+    point: Point
+    centre: np.ndarray  # (J, G): of the log profiles' prior
+    levels: Levels
+    dispersion: np.ndarray  # (G,): before the markers are weighted
+    log_unit: float  # of the abundances, in reads of the reference's protocol
 
 
 def marker_weights(shares: np.ndarray, marker_source: np.ndarray, alike: np.ndarray) -> np.ndarray:
@@ -76,81 +128,80 @@ def _update_unknown(point: Point, counts: np.ndarray, centre: np.ndarray) -> np.
     return np.array([np.clip((score[:, 0] - fisher[:, 0, 1] * step) * variance, -1, 1), variance])
 
 
-class _Fit:
-    """The state of the pilot fit. Abundances are in reads of the reference's protocol."""
+def _fit_levels(
+    markers: _Markers, counts: np.ndarray, noise: np.ndarray, *others: np.ndarray
+) -> Levels:
+    """From pooled counts and their dispersions. `others` are rough profiles of further sources."""
+    genes, error = markers.of_types, np.vstack([markers.atlas.error, *map(np.ones_like, others)])
+    profile = np.vstack([markers.reference, *others])
+    return fit_levels(counts[genes], noise[genes], profile[:, genes], error[:, genes])
 
-    def __init__(
-        self, design: Design, atlas: Atlas, slope: float, marker_source: np.ndarray
-    ) -> None:
-        self.design, self.atlas, self.marker_source = design, atlas, marker_source
-        self.rows = representative_samples(design.pure_source)
-        self.counts, self.of_types = design.counts[self.rows], marker_source < design.n_cell_types
-        self.bulk = pooled(self.counts)
-        self.depth = self.counts.sum(axis=1) / self.bulk.sum()
-        self.reference = atlas.profile * np.exp(slope * atlas.log_length)
-        self.effect, self.dispersion = (
-            np.zeros(len(marker_source)),
-            np.full(len(marker_source), TYPICAL_DISPERSION),
-        )
 
-    def set_levels(self, counts: np.ndarray, noise: np.ndarray, *others: np.ndarray) -> None:
-        """`others` are rough profiles of further sources."""
-        genes, error = self.of_types, np.vstack([self.atlas.error, *map(np.ones_like, others)])
-        profile = np.vstack([self.reference, *others])
-        self.levels = fit_levels(counts[genes], noise[genes], profile[:, genes], error[:, genes])
-        self.effect[genes] = self.levels.effect
+def _fit_mixtures(markers: _Markers, point: Point, rounds: int) -> np.ndarray:
+    """Update the point's abundances and dispersions. Returns the unweighted dispersions."""
+    shares = np.exp(point.abundance).mean(axis=0)[:, None] * np.exp(point.profile)
+    shares = (shares / shares.sum(axis=0))[: len(markers.reference)]
+    weights = marker_weights(shares, markers.source, markers.alike)
+    between_donors = (shares**2 * markers.atlas.donor_variance).sum(axis=0)
+    return fit_mixtures(point, markers.counts, between_donors, weights, rounds)
 
-    def set_mixtures(self, point: Point, rounds: int) -> None:
-        n_cell_types = self.design.n_cell_types
-        shares = np.exp(point.abundance).mean(axis=0)[:, None] * np.exp(point.profile)
-        shares = (shares / shares.sum(axis=0))[:n_cell_types]
-        assert self.design.alike is not None
-        weights = marker_weights(shares, self.marker_source, self.design.alike)
-        between_donors = (shares**2 * self.atlas.donor_variance).sum(axis=0)
-        self.dispersion = gene_dispersion.fit_mixtures(
-            point, self.counts, between_donors, weights, rounds
-        )
 
-    def of_types_alone(self) -> Point:
-        for _ in range(2):  # the second time, with the dispersions known
-            self.set_levels(self.bulk, self.dispersion / len(self.counts))
-            abundance = np.log(np.outer(self.depth, self.levels.levels))
-            point = self.normalised(abundance, np.log(self.reference) + self.effect)
-            self.set_mixtures(point, _ROUNDS)
-        return point
+def _start(markers: _Markers, abundance: np.ndarray, profile: np.ndarray) -> tuple[Point, float]:
+    """A point and its log unit. Its abundances add up to the reads, as their prior expects."""
+    log_unit = logsumexp(np.log(abundance)) - np.log(markers.counts.sum())
+    return without_factors(np.log(abundance) - log_unit, profile + log_unit), log_unit
 
-    def normalised(self, abundance: np.ndarray, profile: np.ndarray) -> Point:
-        """With abundances that add up to about the reads of the markers, as their prior expects."""
-        self.log_unit = logsumexp(abundance) - np.log(self.counts.sum())
-        return without_factors(abundance - self.log_unit, profile + self.log_unit)
 
-    def with_unknown(self, cohort: Cohort, slope: float) -> tuple[Point, np.ndarray]:
-        """Also returns the centre of the unknown's prior: it has a type's markers as others do."""
-        n_cell_types, totals = self.design.n_cell_types, self.design.totals[self.rows]
-        centre = np.sort(self.reference, axis=0)[(n_cell_types - 1) // 2]
-        self.set_levels(self.bulk, self.dispersion / len(self.counts), centre)
-        abundance = np.outer(self.depth, self.levels.levels[:n_cell_types])
-        of_types = abundance.sum(axis=1) * np.exp(_types_reads(cohort, slope, self.levels)[0])
-        share = np.clip(1 - np.mean(of_types / totals), *_UNKNOWN_SHARE)
-        own = log_mean_profile(self.counts, totals) - np.log(share)
-        centre = np.where(self.of_types, np.log(centre), own)
-        profile = np.vstack([np.log(self.reference) + self.effect, centre])
-        point = self.normalised(np.log(np.column_stack([abundance, share * totals])), profile)
-        centre = centre + self.log_unit
-        for round_ in range(_ROUNDS_WITH_UNKNOWN):
-            if round_ % 5 == 2:
-                self.set_mixtures(point, 6)
-            update_samples(point, self.counts)
-            _update_unknown(point, self.counts, centre)
-            change, variance = _update_unknown(point, self.counts, centre)
-            levels = (np.exp(point.abundance[:, :n_cell_types]) / self.depth[:, None]).mean(axis=0)
-            self.set_levels(levels @ np.exp(point.profile[:n_cell_types] + change), variance)
-            point.abundance[:, :n_cell_types] += np.log(self.levels.levels / levels) - self.log_unit
-            point.profile[:n_cell_types] = np.log(self.reference) + self.effect + self.log_unit
-        for _ in range(3):
-            _update_unknown(point, self.counts, centre)
-            update_samples(point, self.counts)
-        return point, centre
+def _fit_types_alone(markers: _Markers) -> _Fit:
+    dispersion = np.full(len(markers.source), TYPICAL_DISPERSION)
+    for _ in range(2):  # the second time, with the dispersions known
+        levels = _fit_levels(markers, markers.bulk, dispersion / len(markers.counts))
+        abundance = np.outer(markers.depth, levels.levels)
+        point, log_unit = _start(markers, abundance, markers.log_profiles(levels))
+        dispersion = _fit_mixtures(markers, point, _ROUNDS)
+    return _Fit(point, point.profile.copy(), levels, dispersion, log_unit)
+
+
+def _start_with_unknown(markers: _Markers, cohort: Cohort) -> tuple[Point, float]:
+    """The unknown source has the reads that the types leave, and their markers as others do."""
+    types = len(markers.reference)
+    typical = np.sort(markers.reference, axis=0)[(types - 1) // 2]
+    noise = np.full(len(markers.source), TYPICAL_DISPERSION / len(markers.counts))
+    levels = _fit_levels(markers, markers.bulk, noise, typical)
+    abundance = np.outer(markers.depth, levels.levels[:types])
+    reads = abundance.sum(axis=1) * np.exp(_types_reads(cohort, markers.slope, levels)[0])
+    share = np.clip(1 - np.mean(reads / markers.totals), *_UNKNOWN_SHARE)
+    own = log_mean_profile(markers.counts, markers.totals) - np.log(share)
+    unknown = np.where(markers.of_types, np.log(typical), own)
+    abundance = np.column_stack([abundance, share * markers.totals])
+    return _start(markers, abundance, np.vstack([markers.log_profiles(levels), unknown]))
+
+
+def _take_turns(markers: _Markers, point: Point, centre: np.ndarray, log_unit: float) -> Levels:
+    """Update the point's abundances, then the unknown's profile, then the types' levels."""
+    update_samples(point, markers.counts)
+    _update_unknown(point, markers.counts, centre)
+    change, variance = _update_unknown(point, markers.counts, centre)
+    current = (np.exp(point.abundance[:, :-1]) / markers.depth[:, None]).mean(axis=0)
+    levels = _fit_levels(markers, current @ np.exp(point.profile[:-1] + change), variance)
+    point.abundance[:, :-1] += np.log(levels.levels / current) - log_unit
+    point.profile[:-1] = markers.log_profiles(levels) + log_unit
+    return levels
+
+
+def _fit_with_unknown(markers: _Markers, cohort: Cohort) -> _Fit:
+    point, log_unit = _start_with_unknown(markers, cohort)
+    centre = point.profile[-1].copy()
+    for _ in range(_FIRST_ROUNDS):
+        _take_turns(markers, point, centre, log_unit)
+    for rounds in _LATER_ROUNDS:
+        dispersion = _fit_mixtures(markers, point, _REFIT_ROUNDS)
+        for _ in range(rounds):
+            levels = _take_turns(markers, point, centre, log_unit)
+    for _ in range(_SETTLING_ROUNDS):
+        _update_unknown(point, markers.counts, centre)
+        update_samples(point, markers.counts)
+    return _Fit(point, np.vstack([point.profile[:-1], centre]), levels, dispersion, log_unit)
 
 
 def _content(atlas: Atlas, has_unknown: bool) -> tuple[np.ndarray, np.ndarray]:
@@ -165,51 +216,55 @@ def _content(atlas: Atlas, has_unknown: bool) -> tuple[np.ndarray, np.ndarray]:
     return content, sd
 
 
+def _platform(
+    cohort: Cohort, design: Design, markers: _Markers, fit: _Fit, pilot: Point
+) -> Platform:
+    sources, types, size = len(cohort.sources), cohort.n_cell_types, fit.levels.size
+    covariance = np.zeros((sources, sources))
+    in_common = (priors.MARKERS_IN_COMMON * size) ** 2 * np.eye(types)
+    covariance[:types, :types] = fit.levels.covariance + in_common
+    mean, sd = _types_reads(cohort, markers.slope, fit.levels)
+    log_reads, log_reads_sd = np.full(sources, mean + fit.log_unit), np.full(sources, sd)
+    if has_unknown := sources > types:
+        abundance = np.exp(pilot.abundance).sum(axis=0)
+        left = design.totals.sum() - abundance[:types] @ np.exp(log_reads[:types])
+        in_markers = np.exp(pilot.profile[-1]).sum()
+        log_reads[-1] = np.log(max(left / abundance[-1], in_markers))
+        log_reads_sd[-1] = priors.LOG_READS_SD
+        covariance[-1, -1] = (priors.UNKNOWN_LEVEL * size) ** 2
+    content, log_content_sd = _content(markers.atlas, has_unknown)
+    return Platform(
+        effect=markers.effect(fit.levels),
+        size=size,
+        length_slope=markers.slope,
+        level_covariance=covariance,
+        dispersion=fit.dispersion,
+        log_reads=log_reads,
+        log_reads_sd=log_reads_sd,
+        content=content,
+        log_content_sd=log_content_sd,
+    )
+
+
 def fit_reference_pilot(
     cohort: Cohort, alike: np.ndarray, slope: float, n_genes: int | None
 ) -> Specification:
     """`slope` is that of the platform effect on gene length, from all well-expressed genes."""
     assert cohort.atlas is not None
-    atlas, n_cell_types = cohort.atlas, cohort.n_cell_types
-    has_unknown = len(cohort.sources) > n_cell_types
+    atlas, rows = cohort.atlas, representative_samples(cohort.pure_source)
     bulk = None
-    if has_unknown:
-        rows = representative_samples(cohort.pure_source)
+    if has_unknown := len(cohort.sources) > cohort.n_cell_types:
         bulk = np.exp(log_mean_profile(cohort.counts_of(atlas.rows, rows), cohort.totals[rows]))
-    marker_source = choose_markers(atlas, alike[:n_cell_types], bulk, n_genes)
-    genes = np.flatnonzero(marker_source >= 0)
+    source = choose_markers(atlas, alike[: cohort.n_cell_types], bulk, n_genes)
+    genes = np.flatnonzero(source >= 0)
     atlas = atlas.of_genes(genes)
     design = design_of(cohort, atlas.rows)
     exposure = exposures(design.totals)
     counts, totals = design.counts / exposure[:, None], design.totals / exposure
     design = replace(design, counts=counts, totals=totals, alike=alike)
-    fit = _Fit(design, atlas, slope, marker_source[genes])
-    point, of_unknown = (
-        fit.with_unknown(cohort, slope) if bulk is not None else (fit.of_types_alone(), None)
-    )
-    sources = len(cohort.sources)
-    pilot, _ = fit_samples(point, design.counts, design.pure_source)
 
-    centre, covariance = pilot.profile.copy(), np.zeros((sources, sources))
-    in_common = (priors.MARKERS_IN_COMMON * fit.levels.size) ** 2 * np.eye(n_cell_types)
-    covariance[:n_cell_types, :n_cell_types] = fit.levels.covariance + in_common
-    log_reads, log_reads_sd = (np.full(sources, x) for x in _types_reads(cohort, slope, fit.levels))
-    log_reads += fit.log_unit
-    if of_unknown is not None:
-        centre[-1], abundance = of_unknown, np.exp(pilot.abundance).sum(axis=0)
-        left = design.totals.sum() - abundance[:n_cell_types] @ np.exp(log_reads[:n_cell_types])
-        in_markers = np.exp(pilot.profile[-1]).sum()
-        log_reads[-1] = np.log(max(left / abundance[-1], in_markers))
-        log_reads_sd[-1] = priors.LOG_READS_SD
-        covariance[-1, -1] = (priors.UNKNOWN_LEVEL * fit.levels.size) ** 2
-    platform = Platform(
-        fit.effect,
-        fit.levels.size,
-        slope,
-        covariance,
-        fit.dispersion,
-        log_reads,
-        log_reads_sd,
-        *_content(atlas, has_unknown),
-    )
-    return Specification(design, pilot, centre, np.ones_like(centre), platform)
+    markers = _Markers(counts[rows], totals[rows], atlas, slope, source[genes], alike)
+    fit = _fit_with_unknown(markers, cohort) if has_unknown else _fit_types_alone(markers)
+    pilot, _ = fit_samples(fit.point, counts, design.pure_source)
+    platform = _platform(cohort, design, markers, fit, pilot)
+    return Specification(design, pilot, fit.centre, np.ones_like(fit.centre), platform)
