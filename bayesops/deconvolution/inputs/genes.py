@@ -5,23 +5,24 @@ from itertools import combinations
 import numpy as np
 
 from bayesops.deconvolution.inputs.cohort import MIXTURE, Cohort, Evidence
+from bayesops.deconvolution.inputs.moments import TYPICAL_DISPERSION, moments, shrunken_dispersion
 from bayesops.deconvolution.inputs.subsets import (
     evenly_spaced,
     log_mean_profile,
     representative_samples,
 )
 
-_TREND_BINS = 20
-_PRIOR_DEGREES = 10  # replicates' worth of weight that the dispersion trend gets
+_TREND_BINS, _GENES_PER_BIN = 20, 100  # enough bins to follow the trend, and genes to average
+_LEAST_TREND = 1e-4  # the moments can come out negative
 _WELL_EXPRESSED = 0.1  # of the average gene's reads
 
 
-def _summarise(cohort: Cohort) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Each source's mean profile, with the mixtures' last; and a moment fit of dispersion."""
+def _summarise(cohort: Cohort) -> tuple[np.ndarray, np.ndarray]:
+    """Each source's mean profile, with the mixtures' last; and the replicates' `moments`."""
     rows = representative_samples(cohort.pure_source)
     groups = [*np.flatnonzero(cohort.defined_by(Evidence.PURE)), MIXTURE]
     profiles = np.empty((len(groups), len(cohort.genes)))
-    excess, degrees = np.zeros((2, len(cohort.genes)))
+    of_replicates = np.zeros((2, len(cohort.genes)))
     for chunk in cohort.gene_chunks():
         counts = cohort.counts_of(chunk, rows)
         for n, group in enumerate(groups):
@@ -30,18 +31,16 @@ def _summarise(cohort: Cohort) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
             profiles[n, chunk] = np.exp(log_mean_profile(counts[own], totals))
             if group != MIXTURE and own.sum() > 1:
                 mean = totals[:, None] * profiles[n, chunk]
-                weight = (mean / (10 + mean)) ** 2
-                squares = (counts[own] - mean) ** 2 * own.sum() / (own.sum() - 1)
-                excess[chunk] += (weight * (squares - mean) / mean**2).sum(axis=0)
-                degrees[chunk] += weight.sum(axis=0) * (1 - 1 / own.sum())
-    return profiles, excess, degrees
+                of_replicates[:, chunk] += moments(counts[own], mean, TYPICAL_DISPERSION)
+    return profiles, of_replicates
 
 
-def _shrunken_dispersion(level: np.ndarray, excess: np.ndarray, degrees: np.ndarray) -> np.ndarray:
-    trend = np.empty(len(level))
-    for genes in np.array_split(np.argsort(level), min(_TREND_BINS, 1 + len(level) // 100)):
-        trend[genes] = max((excess[genes].sum() + 0.05) / (degrees[genes].sum() + 1), 1e-4)
-    return np.maximum((excess + _PRIOR_DEGREES * trend) / (degrees + _PRIOR_DEGREES), trend / 4)
+def _dispersion(level: np.ndarray, sums: np.ndarray, weight: np.ndarray) -> np.ndarray:
+    """Shrunk to that of genes of a similar `level`. Without replicates, it is the typical one."""
+    trend, bins = np.empty(len(level)), min(_TREND_BINS, 1 + len(level) // _GENES_PER_BIN)
+    for genes in np.array_split(np.argsort(level), bins):
+        trend[genes] = (sums[genes].sum() + TYPICAL_DISPERSION) / (weight[genes].sum() + 1)
+    return shrunken_dispersion(sums, weight, np.maximum(trend, _LEAST_TREND))
 
 
 def _most_informative(profiles: np.ndarray, dispersion: np.ndarray, depth: float) -> np.ndarray:
@@ -61,13 +60,13 @@ def choose_genes(cohort: Cohort, count: int) -> np.ndarray:
     A source without pure samples is best seen in a cross-section of the transcriptome. The
     genes that differ most from the references are absent from it, and say little about it.
     """
-    profiles, excess, degrees = _summarise(cohort)
+    profiles, of_replicates = _summarise(cohort)
     references, bulk = profiles[:-1], profiles[-1]
     expressed = cohort.counts.max(axis=1) > 0
     chosen = np.zeros(len(bulk), bool)
     all_pure = cohort.defined_by(Evidence.PURE).all()
     if len(references) > 1:
-        dispersion = _shrunken_dispersion(references.mean(axis=0), excess, degrees)
+        dispersion = _dispersion(references.mean(axis=0), *of_replicates)
         depth = float(np.median(cohort.totals[cohort.is_mixture]))
         order = _most_informative(references, dispersion, depth)
         chosen[order[expressed[order]][: count if all_pure else count // 2]] = True

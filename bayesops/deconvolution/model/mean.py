@@ -14,11 +14,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from bayesops.deconvolution.inputs.moments import TYPICAL_DISPERSION
 from bayesops.deconvolution.model.expected import Expected, ExpectedWithoutFactors
 
 type Tensor = Any  # a NumPy array or a PyTensor variable, to go with `xp`: numpy or pytensor.tensor
-
-TYPICAL_DISPERSION = 0.1
 
 
 @dataclass

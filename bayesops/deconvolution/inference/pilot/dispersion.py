@@ -12,8 +12,9 @@ matrix, to make up for what the fit has taken from it.
 import numpy as np
 from scipy.special import softmax
 
+from bayesops.deconvolution.inputs.moments import TYPICAL_DISPERSION
 from bayesops.deconvolution.model.expected import Expected
-from bayesops.deconvolution.model.mean import TYPICAL_DISPERSION, Point
+from bayesops.deconvolution.model.mean import Point
 
 LEAST_DISPERSION, GREATEST_DISPERSION = 1e-5, 20.0
 _GENE_SPREAD = 0.7  # prior sd of a gene's log dispersion about the trend, shared by the sources

@@ -3,10 +3,15 @@
 import numpy as np
 
 from bayesops.deconvolution.inference.pilot.scoring import update_samples
-from bayesops.deconvolution.model.mean import TYPICAL_DISPERSION, Point
+from bayesops.deconvolution.inputs.moments import TYPICAL_DISPERSION, moments, shrunken_dispersion
+from bayesops.deconvolution.model.mean import Point
 
-_PRIOR_SAMPLES, _PRIOR_COUNTS = 6, 20  # the weights of the genes' average, and of the typical one
-_GREATEST_RATIO, _WINSORISE_AT, _LEAST_AVERAGE = 30.0, 3.0, 1e-3
+_PRIOR_COUNTS = 20  # the weight of the typical dispersion, which matters in a tiny cohort only
+_WINSORISE_AT = (
+    3.0  # times the median gene's variance: a few outlying genes must not set the average
+)
+_LEAST_AVERAGE = 1e-3  # the moments can come out negative
+_ROUNDS_BEFORE_DISPERSION = 4  # until the abundances have settled, their error would pass for noise
 
 
 def estimate_dispersion(
@@ -16,22 +21,14 @@ def estimate_dispersion(
 
     Each gene's mean was fitted to these counts, so one mixture alone says nothing.
     """
-    samples = len(counts)
-    if samples == 1:
+    if len(counts) == 1:
         return np.maximum(between_donors, TYPICAL_DISPERSION)
-    information = mean / (1 + current * mean)
-    residual_part = np.maximum(1 - information / information.sum(axis=0), 0.05)
-    excess = ((counts - mean) ** 2 / residual_part - mean) / mean**2
-    excess = np.minimum(excess, _GREATEST_RATIO * (current + 1 / mean))
-    weights = (information * current) ** 2 * residual_part
-    sums, weight = (weights * excess).sum(axis=0), weights.sum(axis=0)
-    # A few outlying genes must not set the average.
-    winsorised = np.minimum(
-        sums, weight * _WINSORISE_AT * (np.median(current) + 1 / mean.mean(axis=0))
-    ).sum()
+    sums, weight = moments(counts, mean, current)
+    greatest = _WINSORISE_AT * (np.median(current) + 1 / mean.mean(axis=0))
+    winsorised = np.minimum(sums, weight * greatest).sum()
     average = (winsorised + _PRIOR_COUNTS * TYPICAL_DISPERSION) / (weight.sum() + _PRIOR_COUNTS)
     expected = np.maximum(between_donors, max(average, _LEAST_AVERAGE))
-    return np.maximum((sums + _PRIOR_SAMPLES * expected) / (weight + _PRIOR_SAMPLES), expected / 10)
+    return shrunken_dispersion(sums, weight, expected)
 
 
 def with_weights(dispersion: np.ndarray, mean: np.ndarray, weights: np.ndarray) -> np.ndarray:
@@ -50,7 +47,7 @@ def fit_mixtures(
     dispersion = np.maximum(between_donors, TYPICAL_DISPERSION)
     for round_ in range(rounds):
         mean = point.expected().mean
-        if round_ > 3:
+        if round_ >= _ROUNDS_BEFORE_DISPERSION:
             dispersion = estimate_dispersion(counts, mean, dispersion, between_donors)
         point.dispersion[:] = with_weights(dispersion, mean.mean(axis=0), np.asarray(weights))
         update_samples(point, counts)

@@ -12,9 +12,10 @@ from bayesops.deconvolution.inference.pilot.gene_dispersion import fit_mixtures
 from bayesops.deconvolution.inference.pilot.levels import Levels, fit_levels, pooled
 from bayesops.deconvolution.inputs.atlas import Atlas
 from bayesops.deconvolution.inputs.cohort import Cohort
+from bayesops.deconvolution.inputs.moments import TYPICAL_DISPERSION
 from bayesops.deconvolution.inputs.subsets import evenly_spaced
 from bayesops.deconvolution.model.expected import Expected
-from bayesops.deconvolution.model.mean import TYPICAL_DISPERSION, without_factors
+from bayesops.deconvolution.model.mean import without_factors
 
 _MOST_GENES, _MOST_MIXTURES, _ROUNDS = 4000, 60, 10
 # Sizes of the platform effect: one that can be told from nothing, one that biases the fractions,

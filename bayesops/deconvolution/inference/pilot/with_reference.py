@@ -18,12 +18,13 @@ from bayesops.deconvolution.inference.pilot.scoring import fit_samples, update_s
 from bayesops.deconvolution.inputs.atlas import Atlas
 from bayesops.deconvolution.inputs.cohort import Cohort
 from bayesops.deconvolution.inputs.design import Design, design_of
+from bayesops.deconvolution.inputs.moments import TYPICAL_DISPERSION
 from bayesops.deconvolution.inputs.reference_cohort import exposures
 from bayesops.deconvolution.inputs.subsets import log_mean_profile, representative_samples
 from bayesops.deconvolution.inputs.type_markers import choose_markers
 from bayesops.deconvolution.model import priors
 from bayesops.deconvolution.model.expected import Expected
-from bayesops.deconvolution.model.mean import TYPICAL_DISPERSION, Point, without_factors
+from bayesops.deconvolution.model.mean import Point, without_factors
 from bayesops.deconvolution.model.platform import Platform
 from bayesops.deconvolution.model.specification import Specification
 
