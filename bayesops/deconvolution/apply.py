@@ -27,8 +27,8 @@ from bayesops.deconvolution.output import record
 from bayesops.deconvolution.output.loading import read_result
 from bayesops.deconvolution.output.result import Deconvolution, Scores
 
-_LEAST_GENE_OVERLAP = 0.8
-_SOUND_R_HAT = 1.05
+_LEAST_GENE_OVERLAP = 0.8  # with fewer, the counts were filtered, or have another kind of id
+_SOUND_R_HAT = 1.05  # looser than a fit's, or some of thousands of samples would fail by chance
 _log = logging.getLogger("bayesops.deconvolution")
 
 

@@ -37,10 +37,11 @@ from bayesops.deconvolution.output.result import Deconvolution
 
 TUMOUR = "tumor"
 _TUMOUR_WORDS = (TUMOUR, "tumour", "purity", "cancer")
+# With fewer that have reads, only those are kept: a list this long would be refused.
 _FEWEST_MARKERS = 3
 # The others are about a scale that the signature sets here, or cannot affect the purities.
 _OF_THE_COUNTS = ("few_pure_samples", "unlike_reference", "poor_fit")
-_FEW_MIXTURES = 10
+_FEW_MIXTURES = 10  # as in the warning few_mixtures of `deconvolve`
 
 
 def _for_purity(sheet: io.SampleSheet) -> io.SampleSheet:

@@ -8,12 +8,15 @@ from bayesops.deconvolution.analysis.estimates import warn_of_estimates
 from bayesops.deconvolution.inputs.cohort import Cohort, Evidence
 from bayesops.deconvolution.inputs.subsets import evenly_spaced, representative_samples
 
+# With fewer, the variation between such samples comes largely from the priors.
 _FEW_REFERENCES, _FEW_MIXTURES, _FEW_ANCHORS = 3, 10, 3
-_LEAST_RESEMBLANCE, _RESEMBLANCE_GENES = 0.5, 5000
-_ABSENT_BELOW = 0.02
-_MISFIT_RATIO = 1.6
-_NAMED = 5
-_BLEND_STEPS, _PART_OF_A_BLEND = 30, 0.1
+_LEAST_RESEMBLANCE = 0.5  # lenient, since sources are meant to differ: it catches mismatched genes
+_RESEMBLANCE_GENES = 5000  # more add nothing to a correlation but time
+_ABSENT_BELOW = 0.02  # an absent source comes out near zero, not at zero
+_MISFIT_RATIO = 1.6  # both scores are about 1 if the model holds; this leaves room for noise
+_NAMED = 5  # more would bury the message
+_BLEND_STEPS = 30  # a rough blend will do
+_PART_OF_A_BLEND = 0.1  # a source with a smaller part gets no credit for the blend's fit
 
 
 def _anchors(cohort: Cohort) -> int:

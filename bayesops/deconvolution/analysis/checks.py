@@ -12,10 +12,11 @@ from bayesops.deconvolution.model.mean import Point
 from bayesops.deconvolution.model.specification import COUNT_VARIABLES, Specification
 
 _GREATEST_SQUARE = 25.0  # a sample is judged by many genes, not by one
+# An outlier must be both rare and clearly worse: in a uniform cohort, the sds are tiny.
 _OUTLIER_DEVIATIONS, _OUTLIER_RATIO = 4.0, 1.5
 _SD_PER_MAD = 1.4826  # a normal's sd, over its median absolute deviation
-_REPLICATES, _BINS = 40, 30
-_CHECKED_COUNTS, _CHECKED_SAMPLES = 200_000, (50, 300)
+_REPLICATES, _BINS = 40, 30  # enough to draw a 90% band around a histogram
+_CHECKED_COUNTS, _CHECKED_SAMPLES = 200_000, (50, 300)  # bound the time for a large cohort
 
 
 def fit_scores(point: Point, counts: np.ndarray) -> np.ndarray:

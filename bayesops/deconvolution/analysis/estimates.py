@@ -9,8 +9,8 @@ from bayesops.deconvolution.inputs.cohort import Cohort
 from bayesops.deconvolution.inputs.signature import to_angle
 from bayesops.deconvolution.model import priors
 
-_LEVEL = 0.05
-_ENOUGH_TO_ORDER, _LEAST_SPREAD = 10, 0.05
+_LEVEL = 0.05  # how often estimates with the expected error would raise the warning
+_ENOUGH_TO_ORDER, _LEAST_SPREAD = 10, 0.05  # with less, a negative correlation may be chance
 
 
 def _conflict(given: np.ndarray, fitted: np.ndarray) -> str | None:

@@ -17,8 +17,9 @@ from bayesops.deconvolution.inputs.subsets import log_mean_profile, representati
 from bayesops.deconvolution.model.mean import Point, without_factors
 from bayesops.deconvolution.model.priors import profile_centre
 
+# Few, since this covers every gene. The dispersions cost most, so later rounds skip them.
 _ROUNDS, _DISPERSION_ROUNDS = 7, (0, 1, 2, 4)
-_FRACTION_DRAWS = 32
+_FRACTION_DRAWS = 32  # they only give a variance, so few will do
 _LEAST_LEFT = 0.05  # of the mean, in an unknown source
 _SAMPLES_AT_ONCE = 16  # so that their arrays stay in the processor's cache
 

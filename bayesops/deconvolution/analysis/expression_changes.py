@@ -23,13 +23,15 @@ from bayesops.deconvolution.analysis.regression import regress
 from bayesops.deconvolution.inputs.contrasts import Contrasts
 from bayesops.deconvolution.inputs.subsets import evenly_spaced
 
-FRACTION_DRAWS = 64
-_FEWEST_DEGREES, _SAMPLES_PER_TERM = 3, 5
-_LEAST_MEAN_COUNT = 1.0
-_SIZE_GENES, _BASELINE_STEPS = 2000, 25
+FRACTION_DRAWS = 64  # they only give a variance, so few will do
+_FEWEST_DEGREES = 3  # with fewer, Student's t has no variance
+_SAMPLES_PER_TERM = 5  # with fewer, a covariate's term for each source would cost too much power
+_LEAST_MEAN_COUNT = 1.0  # fainter genes cannot show a change, and would only add tests
+_SIZE_GENES = 2000  # more add nothing to a median but time
+_BASELINE_STEPS = 25  # a rough baseline will do: it sets weights and sizes
 _LEAST_EXPECTED = 0.2  # of a gene's mean, so that no sample gets nearly all the weight
-_LEAST_DISPERSION = 1e-4
-_VALUES_AT_ONCE = 1_000_000
+_LEAST_DISPERSION = 1e-4  # the moments can come out negative
+_VALUES_AT_ONCE = 1_000_000  # to bound the memory
 
 
 class Changes(NamedTuple):

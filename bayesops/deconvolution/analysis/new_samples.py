@@ -29,9 +29,12 @@ from bayesops.deconvolution.model.mean import Point, factor_arguments, factors_o
 from bayesops.deconvolution.model.specification import Specification
 from bayesops.ops.mixture.op import mixture_logp
 
-_CHAINS, _DRAWS = 4, 1000
-_FIT_DRAWS, _STARTING_PROPOSALS = 400, 100
+_CHAINS, _DRAWS = 4, 1000  # as in pm.sample
+_FIT_DRAWS = 400  # about as many as the fit has effective draws
+_STARTING_PROPOSALS = 100  # a chain starts at the best of these, in place of a warm-up
+# Heavy tails bound the weights, but with many parameters they would waste most proposals.
 _PROPOSAL_DEGREES, _DEGREES_PER_PARAMETER = 8, 4
+# Adapting stops once half of the trial draws count. At most, it costs half of what sampling does.
 _ADAPTATIONS, _TRIAL_DRAWS, _ENOUGH_EFFECTIVE = 4, 500, 0.5
 _SCALE_VARIABLES = ("reads_per_abundance", "stretch", "mrna_content", "log_yield", "scatter")
 

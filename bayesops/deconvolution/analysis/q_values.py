@@ -3,6 +3,7 @@
 import numpy as np
 from scipy.stats import false_discovery_control
 
+# The customary rate; it only sets weights, so any value keeps the guarantee.
 _PROMISING_BELOW = 0.05
 _PROMISING_PART = 0.8  # of the allowance for false calls
 

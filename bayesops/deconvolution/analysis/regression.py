@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 _RIDGE = 1e-10  # keeps a fit with collinear terms finite; their errors come out huge
-_GREATEST_LEVERAGE = 0.95
+_GREATEST_LEVERAGE = 0.95  # a sample that alone fixes a term leaves no residual to scale up
 
 
 class Regression(NamedTuple):

@@ -16,7 +16,7 @@ from bayesops.deconvolution.inference.posterior.laplace import FisherDivergence
 
 INTERVAL = (0.05, 0.95)
 _DIVERGENCE_AT_MOST = 0.5  # as when the true sd is 1.8 times the approximate one
-_NAMED = 3
+_NAMED = 3  # more would bury the message
 
 
 class Verdict(NamedTuple):

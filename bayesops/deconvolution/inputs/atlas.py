@@ -10,9 +10,9 @@ from bayesops._errors import InputError
 from bayesops.deconvolution import io
 
 UNITS = ("cells", "reads")
-_PSEUDO_COUNT = 0.5
-_FEWEST_GENES, _FEWEST_GENES_PER_TYPE = 10, 2
-_LEAST_WITH_LENGTH = 0.5  # of the genes
+_PSEUDO_COUNT = 0.5  # as in Jeffreys's prior for a Poisson rate
+_FEWEST_GENES, _FEWEST_GENES_PER_TYPE = 10, 2  # with fewer, nothing is left to show the noise
+_LEAST_WITH_LENGTH = 0.5  # of the genes; a slope from fewer would not describe the rest
 # Genes whose counts say more of the protocol, or of the donor's sex, than of the cell type:
 # mitochondrial and ribosomal proteins, and the abundant RNAs that stay in the nucleus.
 _UNRELIABLE = r"(?i)MT-.*|RP[LS]\d+[AXYL]?\d?|RPLP\d|RPSA|XIST|MALAT1|NEAT1"

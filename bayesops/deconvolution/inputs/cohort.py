@@ -22,10 +22,10 @@ from bayesops.deconvolution.inputs.atlas import Atlas
 from bayesops.deconvolution.inputs.markers import MARKER_SETS, built_in_markers
 
 MIXTURE = -1
-_FEWEST_GENES = 10
-_FEWEST_MARKERS = 3
-_FEWEST_MIXTURES_TO_LEARN_FROM = 3
-_CHUNK_GENES = 1000
+_FEWEST_GENES = 10  # with fewer, the table is surely not what was meant
+_FEWEST_MARKERS = 3  # with fewer, one odd gene would define the source
+_FEWEST_MIXTURES_TO_LEARN_FROM = 3  # two always lie on a line, and show no noise
+_CHUNK_GENES = 1000  # bounds the memory, and is enough to fit a dispersion trend to
 _WITHOUT_NORMALS = (
     "For tumours without normals, give both --unknown tumor and --markers human (unknown=, "
     "markers=), or run `bayesops purity`."

@@ -8,7 +8,7 @@ import pandas as pd
 from bayesops._errors import InputError
 from bayesops.deconvolution import io
 
-_FEWEST_IN_A_GROUP, _FEWEST_DEGREES = 2, 2
+_FEWEST_IN_A_GROUP, _FEWEST_DEGREES = 2, 2  # with fewer, the variation within groups is unknown
 
 
 @dataclass(frozen=True, eq=False)

@@ -14,7 +14,7 @@ from bayesops.deconvolution.inputs.subsets import (
 
 _TREND_BINS, _GENES_PER_BIN = 20, 100  # enough bins to follow the trend, and genes to average
 _LEAST_TREND = 1e-4  # the moments can come out negative
-_WELL_EXPRESSED = 0.1  # of the average gene's reads
+_WELL_EXPRESSED = 0.1  # of the average gene's reads; fainter genes are mostly counting noise
 
 
 def _summarise(cohort: Cohort) -> tuple[np.ndarray, np.ndarray]:

@@ -20,13 +20,14 @@ from bayesops.deconvolution.inputs.subsets import evenly_spaced
 TYPICAL_SHARE = 0.25  # of a solid tumour's reads, from immune and stromal cells
 
 _ODDS_SD = 0.5  # of the share's odds, as a part of their typical value
-_SHARE_RANGE = (0.02, 0.8)
+_SHARE_RANGE = (0.02, 0.8)  # a noisy slope must leave both the markers and the tumour some reads
 _LEAST_LEFT = 0.05  # of a mixture's reads, for the sources without markers
-_MOST_MIXTURES, _FOLDS, _FEWEST_MIXTURES = 300, 5, 6
-_WELL_EXPRESSED = 0.15  # of the average gene's reads
-_FALLING_GENES = 0.03  # of those that are well expressed
+_MOST_MIXTURES = 300  # more add nothing to a slope but time
+_FOLDS, _FEWEST_MIXTURES = 5, 6  # each fold's regression then has at least four mixtures
+_WELL_EXPRESSED = 0.15  # of the average gene's reads; fainter genes are mostly counting noise
+_FALLING_GENES = 0.03  # of those that are well expressed: few genes are the tumour's alone
 _FOLLOWER_LEVEL = 1e-3  # the one-sided p-value at which a gene follows a source's markers
-_MARKER_DISPERSION = 0.2
+_MARKER_DISPERSION = 0.2  # markers with over five reads then count about alike
 
 
 def _slopes(scores: np.ndarray, levels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

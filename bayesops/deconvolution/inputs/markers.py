@@ -1,4 +1,7 @@
-"""The built-in markers: model-labelled from general knowledge, not fitted to any data."""
+"""The built-in markers. A language model wrote these lists, from its general knowledge.
+
+They are model-labelled: they come from no curated database, and were fitted to no data.
+"""
 
 import pandas as pd
 

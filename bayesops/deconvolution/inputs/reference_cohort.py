@@ -17,7 +17,8 @@ from bayesops.deconvolution.inputs.atlas import Atlas, make_atlas, match_referen
 from bayesops.deconvolution.inputs.cohort import Cohort, Evidence, cohort_from, read_cohort
 from bayesops.deconvolution.inputs.subsets import representative_samples
 
-_PER_MILLION, _TOO_SHALLOW = 1e6, 1e5
+_PER_MILLION = 1e6
+_TOO_SHALLOW = 1e5  # normalised values that add up to less would pass for very noisy counts
 
 
 def as_reads(table: pd.DataFrame) -> tuple[pd.DataFrame, list[str]]:

@@ -24,11 +24,12 @@ from bayesops.deconvolution.inputs.markers import MARKER_SETS
 BUILT_IN = Path(__file__).with_name("purity_signature.npz")
 TRAITS = ("immune", "stromal", "proliferation", "aneuploidy", "resemblance")
 
-# Model-labelled, like the markers. They only serve to tell healthy tissue from tumours.
+# A language model listed these, like the markers. They only tell healthy tissue from tumours.
 _PROLIFERATION = "MKI67 TOP2A CDK1 CCNB1 CCNA2 BUB1 PLK1 AURKA BIRC5 TPX2 CDC20 UBE2C"
-_FEWEST_GENES, _LEAST_IMPORTANCE = 2000, 0.1
+_FEWEST_GENES = 2000  # fewer mean a gene panel, another species or unknown ids
+_LEAST_IMPORTANCE = 0.1  # the genes that are there are scaled up at most tenfold
 _LARGEST_DOSAGE = 1.5  # log2; a gene further off than this is regulated, not gained or lost
-_SAMPLES_AT_ONCE = 256
+_SAMPLES_AT_ONCE = 256  # to bound the memory
 
 
 def to_angle(fraction: np.ndarray) -> np.ndarray:

@@ -3,7 +3,7 @@
 import numpy as np
 
 _MOST_PER_GROUP = 300  # more samples than this add nothing to a profile but time
-_PSEUDO_COUNT = 0.3
+_PSEUDO_COUNT = 0.3  # gives a gene without reads a logarithm, well below that of one read
 
 
 def evenly_spaced(items: np.ndarray, count: int) -> np.ndarray:

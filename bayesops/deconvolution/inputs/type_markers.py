@@ -5,15 +5,16 @@ from scipy.sparse.csgraph import connected_components
 
 from bayesops.deconvolution.inputs.atlas import Atlas
 
+# Enough for the platform effects of single genes to average out, and few enough to stay quick.
 _MARKERS_PER_TYPE, _FEWEST_MARKERS, _MOST_MARKERS = 150, 1000, 2000
 _FLOOR = 1e-5  # of a type's reads: a ratio between levels below this is mostly noise
 # No profile is better known than this, whatever its depth. Small differences between two types do
 # not survive a change of protocol.
 _LEAST_ERROR, _LEAST_ERROR_ACROSS_PROTOCOLS = 0.03**2, 0.15**2
-_WELL_KNOWN = 0.3
+_WELL_KNOWN = 0.3  # a squared relative error; a level from under three reads shows nothing
 # Two profiles are one if their differences are mostly noise, and hardly any stands out from it.
 _SIGNAL_TO_NOISE, _CLEAR_SDS, _CLEAR_FOLD = 1.5, 5.0, 2.0
-_FEWEST_CLEAR, _CLEAR_PER_GENE = 2, 5e-4
+_FEWEST_CLEAR, _CLEAR_PER_GENE = 2, 5e-4  # among thousands of genes, a few stand out by chance
 
 
 def alike_types(atlas: Atlas, same_protocol: bool) -> np.ndarray:

@@ -9,20 +9,24 @@ from bayesops.deconvolution.model.families import Beta, Exponential, LogNormal, 
 _MARKER_SOURCE_SHARE = 0.2  # of a mixture's reads
 _LEAST_LEFT = 0.05  # of a gene's reads, that the tumour is expected to have
 FIXED_PROFILE_SPREAD = 0.02  # of a log profile that was learnt beforehand
+# The purest tumour is not expected to be quite pure. Its prior is worth a dozen observations.
 _PUREST_AT_MOST, _PUREST_CONCENTRATION = 0.9, 12.0
 
 LATENT = Normal()
-LOADING = Normal(sigma=0.3)  # only the pilot fit learns the loadings
+# A factor moves a typical gene by a third; only the pilot fit learns it.
+LOADING = Normal(sigma=0.3)
 
 # Of the scale. Errors of estimates and anchors are on the arcsine scale: 0.1 is 0.1 at a half.
 LOG_READS_SD = 1.0  # of a source's reads per unit of abundance, about the cohort's
 CONVERSION_ERROR = STANDARD_LOG_YIELD = Normal()
-LOG_YIELD_SD, MARKER_LOG_YIELD_SD = 0.7, 0.4
+LOG_YIELD_SD = 0.7  # sources may differ twofold in their reads per unit that was measured
+MARKER_LOG_YIELD_SD = 0.4  # markers leave a source's size uncertain by about 40%
 SCATTER = LogNormal(float(np.log(0.02)), 1.0)
 SCATTER_NOISE = MEASUREMENT_ERROR = StudentT(5.0)
 ESTIMATE_BIAS = Normal(sigma=0.1)
-ESTIMATE_ERROR, ANCHOR_ERROR = 0.2, 0.004
-INDEPENDENT_ESTIMATES = 10
+ESTIMATE_ERROR = 0.2  # an estimate by eye is weak evidence
+ANCHOR_ERROR = 0.004  # about the rounding of a fraction to two decimals
+INDEPENDENT_ESTIMATES = 10  # `scale._estimates` says why more count for no more
 
 # Of a reference from another protocol. docs/references.md argues for each.
 LENGTH_SLOPE = Normal(sigma=0.5)  # of the platform effect, on the logarithm of a gene's length

@@ -23,10 +23,10 @@ from bayesops.deconvolution.model import priors
 from bayesops.deconvolution.model.families import Family, Normal, StudentT
 from bayesops.deconvolution.model.mean import Tensor
 
-KNOWN_ERROR = 0.03
+KNOWN_ERROR = 0.03  # a purity from DNA is itself an estimate
 BIAS_DEGREES = 5.0  # few cohorts measured the bias, so its prior has heavy tails
 _OFFSET_OF_FLAT_ESTIMATES = 3.0  # estimates that are flat may have this many times the usual offset
-_LEAST_READING = 0.1
+_LEAST_READING = 0.1  # readings are divided by
 
 
 class Measurement(NamedTuple):

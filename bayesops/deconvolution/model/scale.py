@@ -26,8 +26,8 @@ from bayesops.deconvolution.model.platform import Platform
 # An anchor's error is at least this part of its sample's own uncertainty. A sharper one would pin
 # the sample whenever the scatter is small, and chains would stick there.
 _ANCHOR_SLACK = 0.5
-_CAP_SHARPNESS = 200.0
-_REGRESSION_STEPS = 20
+_CAP_SHARPNESS = 200.0  # rounds the cap at 1 over half a percent, so that its gradient is smooth
+_REGRESSION_STEPS, _LONGEST_STEP = 20, 0.5  # together they reach ten prior sds from the start
 
 
 class Conversion(NamedTuple):
@@ -84,7 +84,7 @@ def _fit_conversion(
         variance = (residuals @ residuals + poisson) / (max(samples - sources, 0) + 1)
         covariance = np.linalg.inv(shares.T @ shares / variance + prior_precision * np.eye(sources))
         gradient = shares.T @ residuals / variance + prior_precision * (overall - log_reads)
-        log_reads = log_reads + np.clip(covariance @ gradient, -0.5, 0.5)
+        log_reads = log_reads + np.clip(covariance @ gradient, -_LONGEST_STEP, _LONGEST_STEP)
     response = covariance @ shares.T / variance
     intercept = log_reads + response @ (log_totals - residuals)
     return Conversion(np.exp(log_reads), intercept, response, np.linalg.cholesky(covariance))

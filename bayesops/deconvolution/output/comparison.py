@@ -13,7 +13,7 @@ from bayesops.deconvolution.output import folders, record
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-CALLED_BELOW = 0.05
+CALLED_BELOW = 0.05  # the customary false discovery rate
 UNASSIGNED = "unassigned"
 TABLES = ("composition", "expression", "genes", "fractions")
 

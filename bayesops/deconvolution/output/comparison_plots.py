@@ -8,8 +8,9 @@ from matplotlib.transforms import Bbox
 
 from bayesops.deconvolution.output.figures import colour, panels, text
 
-_MOST_VOLCANOES, _LABELS, _LABELS_TRIED = 30, 8, 40
-_LEAST_P = 1e-300
+_MOST_VOLCANOES, _LABELS = 30, 8  # more panels, or more names in one, could not be read
+_LABELS_TRIED = 40  # each try measures its text, which is slow
+_LEAST_P = 1e-300  # gives a p-value of zero a logarithm
 
 
 def groups(

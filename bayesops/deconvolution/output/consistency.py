@@ -17,7 +17,7 @@ from bayesops.deconvolution.output import design_group
 
 # Distances of a log profile's draws from their chain's median.
 _WELL_KNOWN_WITHIN, _NEVER_BEYOND = 0.05, 3.0
-_NO_LOGARITHM = 1e5
+_NO_LOGARITHM = 1e5  # only damaged bytes give a log profile this large
 _SUMMARY = ["mean", "sd", "lower", "upper"]
 
 

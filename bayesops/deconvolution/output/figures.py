@@ -12,9 +12,9 @@ from matplotlib.figure import Figure
 
 from bayesops.deconvolution.output.fonts import drawable
 
-WIDTH = 9.0
+WIDTH = 9.0  # inches: that of the report's page
 FORMATS = ("png", "svg", "pdf")
-_LONGEST_LABEL = 30
+_LONGEST_LABEL = 30  # longer names would squeeze the panels
 _OKABE_ITO = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#555555")
 # Beyond those, dark and light take turns, so that neighbours in a stack differ.
 _MANY = [to_hex(c) for c in (*mpl.colormaps["tab20"].colors, *mpl.colormaps["tab20b"].colors[::2])]

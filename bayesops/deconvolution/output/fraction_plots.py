@@ -8,8 +8,8 @@ from matplotlib.figure import Figure
 
 from bayesops.deconvolution.output.figures import WIDTH, colour, panels, text
 
-_ROWS_UP_TO, _NAMED_BARS_UP_TO = 40, 100
-_LEGEND_ROWS = 15
+_ROWS_UP_TO, _NAMED_BARS_UP_TO = 40, 100  # more names than these could not be read
+_LEGEND_ROWS = 15  # as many as fit beside the bars
 
 
 def _wide(proportions: pd.DataFrame, column: str) -> pd.DataFrame:

@@ -16,7 +16,7 @@ from bayesops.deconvolution.model.specification import Specification
 from bayesops.deconvolution.output import figures, fonts, plots
 from bayesops.deconvolution.output.checksums import Record
 
-_LISTED_GENES = 20
+_LISTED_GENES = 20  # the tables beside the report have all
 
 
 def _write_page(folder: Path, template: str, images: dict[str, bytes], **values: object) -> None:

@@ -16,12 +16,12 @@ from bayesops.deconvolution.inputs.moments import TYPICAL_DISPERSION
 from bayesops.deconvolution.model.expected import Expected
 from bayesops.deconvolution.model.mean import Point
 
-LEAST_DISPERSION, GREATEST_DISPERSION = 1e-5, 20.0
+LEAST_DISPERSION, GREATEST_DISPERSION = 1e-5, 20.0  # from as good as Poisson to as good as unused
 _GENE_SPREAD = 0.7  # prior sd of a gene's log dispersion about the trend, shared by the sources
 _SOURCE_SPREAD = 0.5  # and of each source's about that
-_TREND_KNOTS = 5
+_TREND_KNOTS = 5  # enough for a curve that falls with expression and levels off
 _GREATEST_SQUARED_RESIDUAL = 30.0  # one outlying count must not make a gene useless
-_INDEPENDENCE_GRID = np.linspace(0, 1, 6)
+_INDEPENDENCE_GRID = np.linspace(0, 1, 6)  # coarse, since each point costs a pass over the counts
 
 
 def _hat_functions(level: np.ndarray) -> np.ndarray:

@@ -13,9 +13,12 @@ import numpy as np
 
 from bayesops.deconvolution.model import priors
 
-_STEPS, _POISSON_STEPS, _RATE, _TOLERANCE = 80, 10, 0.7, 1e-3
-_FIRST_SIZE, _LEAST_SIZE = 0.5, 0.01
-_PSEUDO_COUNT = 0.5
+_STEPS, _TOLERANCE = 80, 1e-3  # it stops once no level moves by a tenth of a percent
+_POISSON_STEPS = 10  # these come first, with light tails, which have only one optimum
+_RATE = 0.7  # damped, since the weights and the size change with every step
+_FIRST_SIZE = 0.5  # start wide, so that few genes count as outliers at first
+_LEAST_SIZE = 0.01  # a step could otherwise make its square negative
+_PSEUDO_COUNT = 0.5  # gives a count of zero a logarithm
 
 
 class Levels(NamedTuple):

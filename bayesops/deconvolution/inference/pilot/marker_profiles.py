@@ -14,7 +14,8 @@ from bayesops.deconvolution.inputs.design import Design
 from bayesops.deconvolution.inputs.subsets import evenly_spaced, log_mean_profile
 from bayesops.deconvolution.model.mean import without_factors
 
-_ROUNDS, _MOST_MIXTURES = 8, 300
+_ROUNDS = 8  # few, since the abundances are fixed and only the profiles move
+_MOST_MIXTURES = 300  # more add nothing to a profile but time
 
 
 def learn_marker_profiles(design: Design, shares: np.ndarray, centre: np.ndarray) -> np.ndarray:

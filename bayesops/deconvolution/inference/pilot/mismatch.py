@@ -17,14 +17,18 @@ from bayesops.deconvolution.inputs.subsets import evenly_spaced
 from bayesops.deconvolution.model.expected import Expected
 from bayesops.deconvolution.model.mean import without_factors
 
-_MOST_GENES, _MOST_MIXTURES, _ROUNDS = 4000, 60, 10
+_MOST_GENES, _MOST_MIXTURES = 4000, 60  # this runs before every fit, so a sample of each must do
+_ROUNDS = 10  # of `fit_mixtures`, from a start that only has the types' mean levels
 # Sizes of the platform effect: one that can be told from nothing, one that biases the fractions,
 # and one that a missing source alone does not make.
 _NOTICEABLE, _HARMFUL, _BEYOND_A_MISSING_SOURCE = 0.03, 0.12, 0.35
+# A correlation must be large, and with few genes also far beyond chance, to show a missing source.
 _LEAST_CORRELATION, _CHANCE_SDS = 0.4, 4.5
-_FAR_FOLD, _FAR_SCALES = 4.0, 2.0
-_ONE_SIDED, _FEWEST_FAR, _LEAST_FAR_GENES, _LEAST_FAR_READS = 5, 5, 0.003, 0.2
-_NAMED = 5
+_FAR_FOLD, _FAR_SCALES = 4.0, 2.0  # a gene is far off if neither noise nor the platform explains it
+_ONE_SIDED = 5  # times as much above as below: a batch effect has about as much on either side
+# So many genes, this part of the genes, or this part of the reads: less could be stray outliers.
+_FEWEST_FAR, _LEAST_FAR_GENES, _LEAST_FAR_READS = 5, 0.003, 0.2
+_NAMED = 5  # enough to recognise the source by
 
 
 class Mismatch(NamedTuple):

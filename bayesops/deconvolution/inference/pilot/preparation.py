@@ -17,8 +17,9 @@ from bayesops.deconvolution.inputs.reference_cohort import (
 from bayesops.deconvolution.inputs.type_markers import alike_types
 from bayesops.deconvolution.model.specification import Specification
 
+# Time grows with the genes, and more would not remove the errors that they share.
 DEFAULT_GENES = 600
-_FEWEST_GENES_TO_JUDGE = 30
+_FEWEST_GENES_TO_JUDGE = 30  # a batch effect is judged from the spread over the genes
 
 
 class Prepared(NamedTuple):

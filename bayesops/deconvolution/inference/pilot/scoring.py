@@ -21,9 +21,9 @@ from bayesops.deconvolution.model.information import (
 )
 from bayesops.deconvolution.model.mean import Point
 
-_LONGEST_STEP = 1.0
-_SAMPLES_AT_ONCE = 256
-_MOST_STEPS, _TOLERANCE = 30, 1e-3
+_LONGEST_STEP = 1.0  # in logarithms; further off, the linearised means no longer hold
+_SAMPLES_AT_ONCE = 256  # to bound the memory
+_MOST_STEPS, _TOLERANCE = 30, 1e-3  # it stops once no fraction moves by a tenth of a percent
 
 
 def _solve(gradient: np.ndarray, precision: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -22,7 +22,8 @@ from bayesops.deconvolution.model.specification import Specification
 
 # Each factor of a source without pure samples can take over some of the purity axis.
 _MOST_FACTORS = {Evidence.PURE: 2, Evidence.NONE: 1, Evidence.MARKERS: 0}
-_SAMPLES_PER_FACTOR = 8
+_SAMPLES_PER_FACTOR = 8  # with fewer, a factor would only describe single samples
+# The edge holds for large matrices of normal noise, and these are neither.
 _NOISE_EDGE_MARGIN = 1.15
 
 

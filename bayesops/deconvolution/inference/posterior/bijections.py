@@ -15,7 +15,7 @@ from scipy.special import expit, log_expit
 type Pullback = Callable[[np.ndarray], np.ndarray]
 type Mapped = tuple[np.ndarray, np.ndarray | float, Pullback]
 
-SKEW_WIDTH = 2.0
+SKEW_WIDTH = 2.0  # in sds: the skew bends the bulk of the draws, and leaves the tails linear
 _LOWEST_HEIGHT = -500.0  # softplus underflows further down
 
 

@@ -33,11 +33,14 @@ from bayesops.deconvolution.model.specification import COUNT_VARIABLES, SCALE_VA
 # Pairs of draws in each step. The Fisher information is taken afresh for each round of centring.
 _CENTRING_STEPS, _LAST_CENTRING_STEPS, _SHAPING_STEPS = (2, 2, 2, 2), (4, 4), (8, 16, 32)
 _MOST_ROUNDS, _SETTLED = 12, 3.0  # a round that moves the shared directions fewer sds is the last
-_RATE, _LONGEST_SHIFT, _LARGEST_RESIDUAL, _GREATEST_SKEW = 0.6, 1.5, 3.0, 0.7
+_RATE = 0.6  # damped, since a few draws give noisy steps
+# Limits of one step, in sds, lest one draw far out in a tail throw it off.
+_LONGEST_SHIFT, _LARGEST_RESIDUAL = 1.5, 3.0
+_GREATEST_SKEW = 0.7  # at 1, the map would no longer be monotonic
 _PRECISION_RANGE = (0.25, 100.0)  # what one step believes of it
 # Under a standard normal, the skew term of `Marginals` is about this times (u^2 - 1), plus this.
 _SKEW_AS_SQUARE, _SKEW_MEAN = 0.38 / SKEW_WIDTH, 0.44 / SKEW_WIDTH
-_ATTEMPTS = 8
+_ATTEMPTS = 8  # halvings, after which under a percent of the move is left
 STAGES = 1 + len(_SHAPING_STEPS)  # of the progress bar
 
 

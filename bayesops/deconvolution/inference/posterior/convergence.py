@@ -2,7 +2,7 @@
 
 import numpy as np
 
-R_HAT_AT_MOST, ESS_AT_LEAST = 1.01, 400
+R_HAT_AT_MOST, ESS_AT_LEAST = 1.01, 400  # as Vehtari et al. (2021) advise
 
 
 def diagnose(draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -12,8 +12,10 @@ from bayesops.deconvolution.model import priors
 from bayesops.deconvolution.model.density import measurement_errors
 from bayesops.deconvolution.model.specification import Specification
 
-_LEAST_SINGULAR_VALUE = 0.01
-_STEPS, _LONGEST_STEP, _TOLERANCE, _DIFFERENCE_STEP = 20, 1.0, 0.01, 1e-4
+_LEAST_SINGULAR_VALUE = 0.01  # a weaker direction changes its prior's variance by under 1e-4
+# In prior sds. The mode need only be rough, since the calibration follows.
+_STEPS, _LONGEST_STEP, _TOLERANCE = 20, 1.0, 0.01
+_DIFFERENCE_STEP = 1e-4  # far below one sd, and far above rounding
 
 
 def _coordinate_of(whitening: Whitening, variable: str) -> np.ndarray:

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     import pymc as pm
     from distributed import Client
 
-_APPROXIMATE_DRAWS = 1000
+_APPROXIMATE_DRAWS = 1000  # the error of a mean is then 3% of the posterior sd
 
 
 class Inference(NamedTuple):

@@ -37,13 +37,24 @@ from bayesops.deconvolution.options import Settings
 if TYPE_CHECKING:
     from distributed import Client
 
-_MOST_DRAWS, _TUNE, _TUNE_IF_EXTENDED = 1000, 100, 300
+_MOST_DRAWS = 1000  # as in pm.sample
+_TUNE = 100  # few, since the whitening leaves little but the step size to tune
+_TUNE_IF_EXTENDED = 300  # it knows less of added variables
 # Chains are in trouble if they diverge, or if this many draws suggest that so many are needed.
 _JUDGED_AFTER, _TOO_MANY_DRAWS = 300, 3500
-_MOST_RESTARTS, _MOST_TUNING, _MOST_STARTS = 2, 1400, 100
-_FEWEST_DRAWS, _USUAL_DRAWS, _SEGMENT_LENGTH, _TUNING_SEGMENT_LENGTH = 100, 400, 50, 10
-_FIRST_STEP, _SHORTEST_TIME, _LONGEST_TIME, _GREATEST_DEPTH = 0.4, 2.4, 3.4, 10
-_REFITS, _FEWEST_TO_REFIT, _MISFIT_RATIO, _THINNING = (0.4, 0.7), 60, 1.4, 5
+_MOST_RESTARTS, _MOST_TUNING = 2, 1400  # bound the wait for a model that shorter steps do not mend
+_MOST_STARTS = 100  # tries for a starting point that an extension allows
+_FEWEST_DRAWS = 100  # R-hat and ESS mean little on shorter chains
+_USUAL_DRAWS = 400  # a first guess, for the progress bar
+_SEGMENT_LENGTH = 50  # draws between checks of convergence: each segment restarts nutpie
+_TUNING_SEGMENT_LENGTH = 10  # the step size can only change between segments
+_FIRST_STEP = 0.4  # eight of these make a trajectory
+_SHORTEST_TIME, _LONGEST_TIME = 2.4, 3.4  # of a trajectory: about pi
+_GREATEST_DEPTH = 10  # as in pm.sample
+_REFITS = (0.4, 0.7)  # parts of the warm-up; the rest tunes the step size to the last refit
+# Rescale only from enough draws, and only what is off by more than their noise.
+_FEWEST_TO_REFIT, _MISFIT_RATIO = 60, 1.4
+_THINNING = 5  # of the draws that are kept for a restart, to bound the memory
 
 
 class Trajectory(NamedTuple):

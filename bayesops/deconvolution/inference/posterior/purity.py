@@ -16,8 +16,9 @@ from scipy.stats import multivariate_t, qmc
 from bayesops.deconvolution.model.density import Values
 from bayesops.deconvolution.model.purity import BIAS_DEGREES, PurityModel
 
-_ROUNDS, _PROPOSALS, _PROPOSAL_DEGREES = 3, 8000, 4
-_AT_ONCE = 500
+_ROUNDS, _PROPOSALS = 3, 8000  # twenty times the effective draws that a result needs
+_PROPOSAL_DEGREES = 4  # heavier tails than the bias's prior has, so that the weights are bounded
+_AT_ONCE = 500  # to bound the memory
 
 
 class Conditional(NamedTuple):

@@ -39,9 +39,10 @@ from bayesops.deconvolution.model.specification import (
     Specification,
 )
 
-_LEAST_CORRELATION = 0.4
-_SPARE_DIRECTIONS, _MOST_DIRECTIONS, _SWEEPS = 6, 48, 5
-_LEAST_EIGENVALUE = 1e-6
+_LEAST_CORRELATION = 0.4  # below this, a direction's sd is off by under 30%, which NUTS bears
+_SPARE_DIRECTIONS, _SWEEPS = 6, 5  # subspace iteration finds its last few directions poorly
+_MOST_DIRECTIONS = 48  # each costs time at every step of NUTS
+_LEAST_EIGENVALUE = 1e-6  # rounding could make one negative
 # Chains would otherwise hand the GIL to and fro at every small array, which doubles their time.
 _one_at_a_time = threading.Lock()
 
