@@ -1,5 +1,7 @@
 """A fit leaves the BLAS threads as it found them."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 from distributed import Client
 from threadpoolctl import threadpool_info, threadpool_limits
@@ -14,25 +16,35 @@ def blas_threads():
     return {pool["num_threads"] for pool in threadpool_info() if pool["user_api"] == "blas"}
 
 
+def in_another_thread(function, *arguments):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(function, *arguments).result()
+
+
 @pytest.fixture(autouse=True)
 def two_threads():
-    with threadpool_limits(2, "blas"):
-        if blas_threads() != {2}:
-            pytest.skip("this BLAS has no threads to set")
-        yield
+    """As if by default. For as long as a thread that set a limit lives, no other may set one."""
+    limits = in_another_thread(threadpool_limits, 2, "blas")
+    if blas_threads() != {2}:
+        pytest.skip("this BLAS has no limit for the whole process")
+    yield
+    in_another_thread(limits.restore_original_limits)
 
 
 def test_of_two_jobs_that_overlap_the_last_restores_them():
-    first, second = one_blas_thread(), one_blas_thread()
-    first.__enter__()
-    with second:
-        first.__exit__(None, None, None)
-        assert blas_threads() == {1}
-    assert blas_threads() == {2}
+    job = one_blas_thread()
+    with ThreadPoolExecutor(1) as other:
+        other.submit(job.__enter__).result()
+        with one_blas_thread():
+            other.submit(job.__exit__, None, None, None).result()
+            assert blas_threads() == {1}
+        assert blas_threads() == {2}
 
 
 def test_workers_in_the_users_process_restore_them():
-    with Client(processes=False, threads_per_worker=2, dashboard_address=None) as client:
+    with Client(
+        host="127.0.0.1", processes=False, threads_per_worker=2, dashboard_address=None
+    ) as client:
         assert list(ordered_map(client, blas_threads, [()] * 6)) == [{1}] * 6
     assert blas_threads() == {2}
 

@@ -29,7 +29,7 @@ def command(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(cli.signal, "signal", lambda *_: None)
     monkeypatch.setattr(cli.logging.getLogger("bayesops"), "setLevel", lambda _: None)
-    monkeypatch.setattr(cli._caches, "bypass_c_cache", lambda: None)
+    monkeypatch.setattr(cli, "set_up_caches", lambda: None)
     monkeypatch.setattr(cli.gc, "freeze", lambda: None)
 
     def run(counts, sheet, options):
