@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 import pytensor.tensor as pt
-from pytensor import ifelse
 from pytensor.compile import SharedVariable
 from pytensor.compile.builders import OpFromGraph, SymbolicOp
 from pytensor.compile.ops import ViewOp
+from pytensor.conditional.op import IfElse
 from pytensor.graph import Apply, Constant, Op, Variable
 from pytensor.graph.op import HasInnerGraph
 from pytensor.graph.traversal import ancestors, toposort, walk
@@ -25,8 +25,6 @@ from pytensor.tensor.type import DenseTensorType
 from bayesops.ops.framework.rules import ShapeOp
 
 Values = dict[Variable, Any]
-# No module has this class, without a warning, in every supported PyTensor.
-IfElse = type(ifelse(pt.bscalar(), pt.dscalar(), pt.dscalar()).owner.op)
 
 _SHAPE_READERS = (Shape, Shape_i, ShapeOp)
 _LARGEST_CONSTANT = 16

@@ -49,15 +49,17 @@ def check_covariance(kernel, shape, spacing=1.0, **options):
     return gp
 
 
+# PyTensor 3.3 holds these as float32 if it can, and PyMC's own kernel then rounds their inverses.
+SHORT, MIDDLING, LONG = np.array([1.5, 3.0, 7.0])
 KERNELS = {
     "long and smooth": (cov.ExpQuad(1, 20.0), (13,)),
     "heavy tails": (cov.RatQuad(2, alpha=1.5, ls=2.0), (4, 5)),
     "own scales": (2.5 * cov.Matern52(3, [1.0, 4.0, 2.0]), (2, 3, 4), (0.5, 1.0, 2.0)),
-    "sum": (cov.Matern32(2, 3.0) ** 2 + cov.WhiteNoise(0.3) + 0.7, (7, 2)),
-    "one active axis": (cov.Exponential(2, 3.0, active_dims=[1]), (3, 5)),
+    "sum": (cov.Matern32(2, MIDDLING) ** 2 + cov.WhiteNoise(0.3) + 0.7, (7, 2)),
+    "one active axis": (cov.Exponential(2, MIDDLING, active_dims=[1]), (3, 5)),
     "Kronecker": (cov.Kron([cov.Matern32(1, 2.0), cov.Periodic(1, 3.5, 1.0)]), (3, 9)),
-    "seasons and trend": (cov.Periodic(1, 1.0, 0.7) + cov.Matern52(1, 1.5), (31,), 1 / 12),
-    "cosine": (cov.Cosine(1, 7.0), (10,)),
+    "seasons and trend": (cov.Periodic(1, 1.0, 0.7) + cov.Matern52(1, SHORT), (31,), 1 / 12),
+    "cosine": (cov.Cosine(1, LONG), (10,)),
     "circular": (cov.Circular(1, period=5), (8,)),
     "one cell": (cov.Matern32(2, 1.0), (1, 1)),
 }
