@@ -43,7 +43,7 @@ def test_of_two_jobs_that_overlap_the_last_restores_them():
 
 def test_workers_in_the_users_process_restore_them():
     with Client(
-        host="127.0.0.1", processes=False, threads_per_worker=2, dashboard_address=None
+        processes=False, n_workers=1, threads_per_worker=2, dashboard_address=None
     ) as client:
         assert list(ordered_map(client, blas_threads, [()] * 6)) == [{1}] * 6
     assert blas_threads() == {2}
