@@ -14,6 +14,7 @@ import pytensor.scalar as ps
 import pytensor.tensor as pt
 from pytensor.assumptions.specify import SpecifyAssumptions
 from pytensor.compile.builders import OpFromGraph
+from pytensor.conditional.op import IfElse
 from pytensor.graph import Constant, Op, Variable
 from pytensor.graph.traversal import ancestors
 from pytensor.raise_op import CheckAndRaise
@@ -25,7 +26,6 @@ from pytensor.tensor.reshape import JoinDims, SplitDims
 from pytensor.tensor.shape import Reshape, SpecifyShape
 
 from bayesops.rows.graphs import (
-    IfElse,
     Values,
     constant,
     has_fixed_shape,
