@@ -27,8 +27,8 @@ def pytest_terminal_summary(terminalreporter):
     skipped = terminalreporter.stats.get("skipped", [])
     if count := sum(NO_OUTSIDE_FILES in str(report.longrepr) for report in skipped):
         terminalreporter.write_line(
-            f"Skipped {count} tests that need outside data. To run them, set BAYESOPS_TEST_DATA to "
-            "the folder with vectors/, data/, cases/ and formats/."
+            f"Tests skipped for lack of outside data: {count}. To run them, set BAYESOPS_TEST_DATA "
+            "to the folder with vectors/, data/, cases/ and formats/."
         )
 
 
