@@ -222,6 +222,17 @@ def test_the_box_plot_shows_each_groups_median(by_arm):
     plt.close(figure)
 
 
+@pytest.mark.parametrize("by", ["site", "age"])
+def test_saved_groups_stay_text_and_quantities_stay_numbers(result, by, tmp_path):
+    sheet = SHEET.assign(site=pd.Categorical(np.tile(["001", "1e5", "-2"], SAMPLES // 3)))
+    comparison = bo.compare(result, sheet, by=by, progressbar=False)
+    comparison.save(tmp_path / "out")
+    loaded = bo.load(tmp_path / "out")
+    for name in ("composition", "expression", "genes", "fractions"):
+        pd.testing.assert_frame_equal(getattr(loaded, name), getattr(comparison, name))
+    assert ("001" in set(loaded.fractions["value"])) == (by == "site")
+
+
 def test_the_command_writes_a_whole_folder_and_never_replaces_a_fit(
     result, by_arm, tmp_path, monkeypatch
 ):
