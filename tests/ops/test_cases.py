@@ -26,6 +26,8 @@ from tests.ops.driver import (
     variable,
 )
 
+pytestmark = pytest.mark.starts_first
+
 every_case = pytest.mark.parametrize("case", CASES, ids=str)
 typical_cases = pytest.mark.parametrize("case", TYPICAL, ids=str)
 ONE_PER_OP = list({case.op: case for case in reversed(TYPICAL)}.values())

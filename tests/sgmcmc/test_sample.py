@@ -28,6 +28,8 @@ from tests.sgmcmc.helpers import (
     sample,
 )
 
+pytestmark = pytest.mark.starts_first
+
 DATA = regression_data()
 BATCHES = dict(batch_dim="row", batch_size=100)
 MANUAL = dict(preconditioner=None, control_variates=False)
