@@ -78,6 +78,16 @@ def test_frozen_data_keep_their_mask():
     assert compiled(freeze_dims_and_data(model), PYTHON)() == pytest.approx(CELLS[KEPT].sum())
 
 
+def test_minibatches_of_masked_data_are_refused():
+    with pm.Model() as model:
+        batch = pm.Minibatch(pm.Data("counts", 1.0 * COMPLETE), batch_size=2)
+        bo.MixturePoisson("y", 20, WEIGHTS[0], profiles=PROFILES, observed=batch, total_size=3)
+        assert np.isfinite(model.compile_logp(mode=PYTHON)({}))
+        pm.set_data({"counts": WITH_NAN})
+    with pytest.raises(ValueError, match="counts holds a masked array"):
+        model.logp()
+
+
 def test_masked_integers_are_refused():
     model = poisson_model(COMPLETE)
     model.set_data("counts", HIDING)

@@ -83,6 +83,11 @@ def fused_count_mixture():
     )
 
 
+def fused_count_mixture_of_shared_counts():
+    counts, offset = pm.Data("counts", 1.0 * COUNTS), pm.Normal("offset", shape=(2, 3))
+    bo.MixturePoisson("y", 12, [0.3, 0.7], offset, observed=counts, dims=("row", "term"))
+
+
 def observe_images(images):
     observe(pt.tanh(images).sum(axis=tuple(range(1, images.ndim))))
 
@@ -140,6 +145,7 @@ def assert_same_density(target, reference):
         vectors_in_each_row,
         mixtures_and_censoring,
         fused_count_mixture,
+        fused_count_mixture_of_shared_counts,
         reshapes_that_merge_rows_with_other_axes,
         fourier_ops,
         image_ops,

@@ -41,6 +41,9 @@ _ADVICE = (
 
 def with_nan_where_masked(counts: TensorVariable) -> TensorVariable:
     """The counts, with NaN for the masked cells of any float data that are a masked array now."""
+    # A copy of a minibatch would share its generator, which PyMC would then stop advancing.
+    if source_of(counts) is Source.PARAMETER or not counts.dtype.startswith("float"):
+        return counts
     filled = {
         root: Filled(root)()
         if isinstance(root, SharedVariable)
@@ -50,7 +53,7 @@ def with_nan_where_masked(counts: TensorVariable) -> TensorVariable:
     }
     if counts in filled:
         return filled[counts]
-    return graph_replace(counts, filled) if filled and counts.dtype.startswith("float") else counts
+    return graph_replace(counts, filled) if filled else counts
 
 
 def refuse_masked(counts: TensorVariable) -> TensorVariable:
