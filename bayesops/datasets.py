@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, NamedTuple
 import pandas as pd
 import pooch
 
-from bayesops._caches import cache_folder
-from bayesops._errors import InputError
+from bayesops import InputError
+from bayesops._toolkit import cache_folder
 from bayesops.deconvolution.io import read_counts
 from bayesops.deconvolution.simulate import simulate_blood, simulate_tumours
 

@@ -23,7 +23,7 @@ type Lowering = tuple[Signature, Codegen]
 Cache = caching.NullCache
 
 
-def set_cache(dispatcher: Dispatcher, cache: Cache) -> None:
+def set_cache(dispatcher: Dispatcher, cache: caching.NullCache) -> None:
     """For one of our own dispatchers."""
     dispatcher._cache = cache
 

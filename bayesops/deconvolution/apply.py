@@ -8,8 +8,8 @@ from typing import Unpack
 import numpy as np
 import pandas as pd
 
-from bayesops._errors import InputError
-from bayesops._toolkit import Reporter
+from bayesops import InputError
+from bayesops._toolkit import Reporter, whole_number
 from bayesops.deconvolution import io
 from bayesops.deconvolution.analysis import advice, checks
 from bayesops.deconvolution.analysis.cautions import Caution
@@ -22,7 +22,7 @@ from bayesops.deconvolution.arguments import (
 )
 from bayesops.deconvolution.inference import cluster
 from bayesops.deconvolution.inputs.reference_cohort import as_reads, exposures
-from bayesops.deconvolution.options import seed_from, whole_number
+from bayesops.deconvolution.options import seed_from
 from bayesops.deconvolution.output import record
 from bayesops.deconvolution.output.loading import read_result
 from bayesops.deconvolution.output.result import Deconvolution, Scores
@@ -70,7 +70,7 @@ def apply(
     >>> list(bo.apply(result, new).fit["sample"])
     ['mixture_11', 'mixture_12']
     """
-    chunk_size = whole_number(chunk_size, 1, "chunk-size", "chunk_size")
+    chunk_size = whole_number("--chunk-size (chunk_size=)", chunk_size)
     seed = seed_from(random_seed)
     fitted = result if isinstance(result, Scores) else read_result(result, with_expression=False)
     if not isinstance(fitted, Deconvolution):

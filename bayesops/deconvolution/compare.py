@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from bayesops._errors import InputError
-from bayesops._toolkit import Reporter
+from bayesops import InputError
+from bayesops._toolkit import Reporter, listed
 from bayesops.deconvolution import io
 from bayesops.deconvolution.analysis.cautions import Caution
 from bayesops.deconvolution.analysis.composition_changes import compare_composition
@@ -74,7 +74,7 @@ def _warn(
     own_error = np.sqrt((reads - mean).var(axis=1).mean(axis=0))
     if steady := np.array(sources)[spread < _LEAST_SPREAD * own_error].tolist():
         words = (
-            f"The fractions of {io.listed(steady, 10)} vary little more than their uncertainty, "
+            f"The fractions of {listed(steady, 10)} vary little more than their uncertainty, "
             "so a change cannot reliably be assigned to them, or told from one in another source."
         )
         warnings.append(Caution("fractions_vary_little", words))
@@ -143,7 +143,7 @@ def compare(
     table, sheet, notes = io.read_covariates(samples, columns, mixtures, worksheet=worksheet)
     remarks = list(map(str, notes))
     if len(gaps := table.index[table.isna().any(axis=1)]):
-        remarks.append(f"Left out {len(gaps)} mixture(s) with a gap: {io.listed(gaps)}.")
+        remarks.append(f"Left out {len(gaps)} mixture(s) with a gap: {listed(gaps)}.")
         _log.warning(remarks[-1])
     contrasts = make_contrasts(table.drop(gaps), baseline, sheet)
 

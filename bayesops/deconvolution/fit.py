@@ -4,8 +4,8 @@ import logging
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Unpack
 
-from bayesops._errors import InputError
-from bayesops._toolkit import Reporter, devices_elsewhere, resolve_device
+from bayesops import InputError
+from bayesops._toolkit import Reporter, devices_elsewhere, resolve_device, whole_number
 from bayesops.deconvolution import io
 from bayesops.deconvolution.analysis import advice, similar, summary
 from bayesops.deconvolution.analysis.cautions import Caution
@@ -29,7 +29,7 @@ from bayesops.deconvolution.inputs.atlas import UNITS
 from bayesops.deconvolution.inputs.cohort import Cohort, assemble
 from bayesops.deconvolution.inputs.reference_cohort import assemble_with_reference
 from bayesops.deconvolution.model.specification import Specification
-from bayesops.deconvolution.options import Settings, check_settings, whole_number
+from bayesops.deconvolution.options import Settings, check_settings
 from bayesops.deconvolution.output import design_group, record
 from bayesops.deconvolution.output.result import Deconvolution
 
@@ -47,8 +47,10 @@ def _check_device(device: str | None) -> str:
 
 
 def _check_size(n_genes: int | None, factors: int | None) -> tuple[int | None, int | None]:
-    genes = None if n_genes is None else whole_number(n_genes, 10, "genes", "n_genes")
-    return genes, None if factors is None else whole_number(factors, 0, "factors")
+    genes = None if n_genes is None else whole_number("--genes (n_genes=)", n_genes, least=10)
+    return genes, None if factors is None else whole_number(
+        "--factors (factors=)", factors, least=0
+    )
 
 
 def _assemble(

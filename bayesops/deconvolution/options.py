@@ -4,8 +4,8 @@ import numbers
 import secrets
 from dataclasses import dataclass
 
-from bayesops._errors import InputError
-from bayesops._toolkit import available_cores
+from bayesops import InputError
+from bayesops._toolkit import available_cores, whole_number
 from bayesops.deconvolution.arguments import Seed
 
 METHODS = ("nuts", "laplace")
@@ -24,22 +24,13 @@ class Settings:
     seed: int
 
 
-def whole_number(value: object, least: int, flag: str, argument: str | None = None) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
-        raise InputError(
-            f"--{flag} ({argument or flag}=) must be a whole number of {least} or more, "
-            f"not {value!r}."
-        )
-    return int(value)
-
-
 def seed_from(random_seed: Seed | None) -> int:
     """A number that can be recorded, and that repeats the run."""
     if random_seed is None:
         return secrets.randbelow(2**31)
     if hasattr(random_seed, "integers"):
         return int(random_seed.integers(2**31))
-    return whole_number(random_seed, 0, "seed", "random_seed")
+    return whole_number("--seed (random_seed=)", random_seed, least=0)
 
 
 def check_settings(
@@ -66,10 +57,12 @@ def check_settings(
             )
     return Settings(
         method=method,
-        draws=None if draws is None else whole_number(draws, 10, "draws"),
-        tune=None if tune is None else whole_number(tune, 10, "tune"),
-        chains=whole_number(chains, 1, "chains"),
+        draws=None if draws is None else whole_number("--draws (draws=)", draws, least=10),
+        tune=None if tune is None else whole_number("--tune (tune=)", tune, least=10),
+        chains=whole_number("--chains (chains=)", chains),
         target_accept=None if target_accept is None else float(target_accept),
-        threads=available_cores() if threads is None else whole_number(threads, 1, "threads"),
+        threads=available_cores()
+        if threads is None
+        else whole_number("--threads (threads=)", threads),
         seed=seed_from(random_seed),
     )

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
-from bayesops._errors import InputError
+from bayesops import InputError
 from bayesops._toolkit import Reporter
 from bayesops.deconvolution import fit, io
 from bayesops.deconvolution.analysis.cautions import Caution

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from benchmarks.harness import print_table  # isort: skip
 
-from benchmarks.gpu_step.step import GRADIENTS, SHAPES, shapes_of
+from benchmarks.gpu_step.step import FORMS, GRADIENTS, SHAPES, shapes_of
 from benchmarks.gpu_step.traffic import bytes_moved
 from tests.gpu.tools import OCLGRIND, ROOT, standin_environment
 
@@ -23,7 +23,7 @@ def host_times(work: Path) -> None:
     environment = standin_environment(work, work / "cache")
     settings = ({}, {"BAYESOPS_CUDA_GRAPHS": "0"})
     columns = [_printed(environment | setting, "time").split() for setting in settings]
-    cases = [(shape, form) for form in ("op", "distribution") for shape in SHAPES]
+    cases = [(shape, form) for form in FORMS for shape in SHAPES]
     rows = [
         [*case, float(graphs), float(plain)]
         for case, graphs, plain in zip(cases, *columns, strict=True)

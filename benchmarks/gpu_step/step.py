@@ -21,6 +21,7 @@ import bayesops as bo
 SOURCES = 4
 SHAPES = [(300, 640, 2), (3000, 20_000, 16)]
 GRADIENTS = ("weights", "latents", "offset")
+FORMS = ("the op", "the distribution", "the distribution, with pm.Data")
 _WORK = (
     *("cuLaunchKernel", "cuFuncSetBlockShape", "cuGraphLaunch", "cuStreamSynchronize"),
     *("cuMemcpyHtoDAsync_v2", "cuMemcpyDtoHAsync_v2", "cublasDgemmStridedBatched_64"),
@@ -41,7 +42,7 @@ def shapes_of(samples: int, genes: int, rank: int) -> dict[str, tuple[int, ...]]
 
 
 def compile_step(
-    shape: Sequence[int], device: str, gradients: Sequence[str], as_distribution: bool = False
+    shape: Sequence[int], device: str, gradients: Sequence[str], form: str = "the op"
 ) -> Callable[[], object]:
     """Two sets of parameters take turns."""
     rng = np.random.default_rng(0)
@@ -50,8 +51,10 @@ def compile_step(
     arrays["weights"] /= arrays["weights"].sum(axis=1, keepdims=True)
     free = {name: pt.tensor(name, shape=(None,) * arrays[name].ndim) for name in gradients}
     with pm.Model(), bo.use_device(device):
-        inputs = free | {name: pm.Data(name, a) for name, a in arrays.items() if name not in free}
-        if as_distribution:
+        inputs = arrays | free
+        if "pm.Data" in form:
+            inputs |= {name: pm.Data(name, a) for name, a in arrays.items() if name not in free}
+        if "distribution" in form:
             counts = inputs.pop("counts")
             logp = pm.logp(bo.MixtureNegativeBinomial.dist(**inputs), counts).sum()
         else:
@@ -72,11 +75,11 @@ def print_host_times() -> None:
     from tests.gpu.standin.driver import Card
 
     Card.memory = 80 * 10**9
-    for as_distribution in (False, True):
-        compile_step((2, 3, 2), "cuda", GRADIENTS, as_distribution)()  # the first-use check is real
+    for form in FORMS:
+        compile_step((2, 3, 2), "cuda", GRADIENTS, form)()  # the first-use check is real
     _set_idle(_WORK, True)
-    for as_distribution, shape in itertools.product((False, True), SHAPES):
-        step = compile_step(shape, "cuda", GRADIENTS, as_distribution)
+    for form, shape in itertools.product(FORMS, SHAPES):
+        step = compile_step(shape, "cuda", GRADIENTS, form)
         step(), step()
         _set_idle(_CONTEXTS, True)
         with one_core():

@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 
+from bayesops._toolkit import listed
 from bayesops.deconvolution.analysis.cautions import Caution
 from bayesops.deconvolution.analysis.estimates import warn_of_estimates
 from bayesops.deconvolution.inputs.cohort import Cohort, Evidence
@@ -14,7 +15,6 @@ _LEAST_RESEMBLANCE = 0.5  # lenient, since sources are meant to differ: it catch
 _RESEMBLANCE_GENES = 5000  # more add nothing to a correlation but time
 _ABSENT_BELOW = 0.02  # an absent source comes out near zero, not at zero
 _MISFIT_RATIO = 1.6  # both scores are about 1 if the model holds; this leaves room for noise
-_NAMED = 5  # more would bury the message
 _BLEND_STEPS = 30  # a rough blend will do
 _PART_OF_A_BLEND = 0.1  # a source with a smaller part gets no credit for the blend's fit
 
@@ -145,7 +145,7 @@ def warn_of_outliers(fit: pd.DataFrame) -> list[Caution]:
     outliers = fit[fit["outlier"]].sort_values("score", ascending=False)["sample"].tolist()
     if not outliers:
         return []
-    names = ", ".join(outliers[:_NAMED]) + (" and others" if len(outliers) > _NAMED else "")
+    names = listed(outliers)
     return [
         Caution(
             "poor_fit",

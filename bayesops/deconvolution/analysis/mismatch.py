@@ -3,6 +3,7 @@
 import numpy as np
 from scipy.special import stdtrit
 
+from bayesops._toolkit import listed
 from bayesops.deconvolution import io
 from bayesops.deconvolution.analysis.cautions import Caution
 from bayesops.deconvolution.inference.pilot.mismatch import Mismatch
@@ -52,7 +53,7 @@ def warn_of_mismatch(
         symbols = io.annotate_genes(mismatch.surplus_genes)["symbol"]
         words = (
             "The mixtures seem to hold a source that has no reference: they have far more of "
-            f"{io.listed(symbols.fillna(symbols.index.to_series()))} than any blend of the "
+            f"{listed(symbols.fillna(symbols.index.to_series()))} than any blend of the "
             "sources. Its reads go to the others, whose fractions are then too high, beyond their "
             "intervals. Add its reference, or name it with --unknown NAME (unknown=)."
         )

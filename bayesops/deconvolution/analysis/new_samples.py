@@ -27,7 +27,7 @@ from bayesops.deconvolution.model import priors, scale
 from bayesops.deconvolution.model.information import sample_features
 from bayesops.deconvolution.model.mean import Point, factor_arguments, factors_of
 from bayesops.deconvolution.model.specification import Specification
-from bayesops.ops.mixture.op import mixture_logp
+from bayesops.ops import mixture_logp
 
 _CHAINS, _DRAWS = 4, 1000  # as in pm.sample
 _FIT_DRAWS = 400  # about as many as the fit has effective draws

@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from bayesops.deconvolution import io
+from bayesops._toolkit import listed
 from bayesops.deconvolution.analysis.cautions import Caution
 from bayesops.deconvolution.inputs.signature import TRAITS, Signature
 
@@ -50,7 +50,7 @@ def check_signature(
     kinds = unlike_training(signature, readings)
     for kind, meaning in _MEANINGS.items():
         if len(names := kinds.index[kinds == kind]):
-            words = f"{len(names)} of the {len(kinds)} samples ({io.listed(names, 3)}) {meaning}"
+            words = f"{len(names)} of the {len(kinds)} samples ({listed(names, 3)}) {meaning}"
             if (kinds != "").mean() >= _MANY_SAMPLES:
                 warnings.append(Caution("unlike_training", words))
             else:

@@ -6,7 +6,7 @@ import xarray as xr
 from scipy.sparse.csgraph import connected_components
 from scipy.special import softmax
 
-from bayesops.deconvolution import io
+from bayesops._toolkit import listed
 from bayesops.deconvolution.analysis.cautions import Caution
 from bayesops.deconvolution.analysis.summary import INTERVAL, summarise
 from bayesops.deconvolution.inputs.cohort import Evidence
@@ -60,7 +60,7 @@ def warn_of_similar(draws: xr.DataArray, groups: list[list[str]]) -> list[Cautio
         average = _summed(draws, [group]).mean("mixture").to_numpy()
         lower, upper = np.quantile(average, INTERVAL)
         words = (
-            f"The counts cannot tell {io.listed(group, 30)} apart, so each has wide intervals. Use "
+            f"The counts cannot tell {listed(group, 30)} apart, so each has wide intervals. Use "
             f"their sum, which is in sums.csv (result.sums) and averages {average.mean():.2f} "
             f"({lower:.2f} to {upper:.2f}) over the mixtures. Or give them one name, and run again."
         )

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from bayesops._toolkit import listed
 from bayesops.deconvolution.inference.posterior.convergence import (
     ESS_AT_LEAST,
     R_HAT_AT_MOST,
@@ -16,7 +17,6 @@ from bayesops.deconvolution.inference.posterior.laplace import FisherDivergence
 
 INTERVAL = (0.05, 0.95)
 _DIVERGENCE_AT_MOST = 0.5  # as when the true sd is 1.8 times the approximate one
-_NAMED = 3  # more would bury the message
 
 
 class Verdict(NamedTuple):
@@ -42,10 +42,6 @@ def summarise(draws: xr.DataArray, from_chains: bool = True) -> pd.DataFrame:
     return pd.DataFrame({name: v.ravel() for name, v in columns.items()}, index).reset_index()
 
 
-def _some(names: list[str]) -> str:
-    return ", ".join(names[:_NAMED]) + (" and others" if len(names) > _NAMED else "")
-
-
 def _slow_variables(posterior: xr.DataTree, names: list[str]) -> list[str]:
     return [n for n in names if (shortfall(*diagnose(posterior[n].to_numpy())) > 1).any()]
 
@@ -63,7 +59,7 @@ def judge_chains(proportions: pd.DataFrame, idata: xr.DataTree, added: list[str]
     problems = [
         (disagree.any(), f"the chains disagree (R-hat above {R_HAT_AT_MOST})"),
         (few.any(), f"there are under {ESS_AT_LEAST} effective draws"),
-        (slow_added, f"R-hat or ESS falls short for {_some(slow_added)}, added by extend="),
+        (slow_added, f"R-hat or ESS falls short for {listed(slow_added)}, added by extend="),
         (diverging.any(), "some trajectories diverged"),
     ]
     if not (found := [text for present, text in problems if present]):
@@ -72,7 +68,7 @@ def judge_chains(proportions: pd.DataFrame, idata: xr.DataTree, added: list[str]
     if len(slow := proportions[disagree | few].sort_values("ess_bulk")):
         words += (
             f" This affects {len(slow)} of the {len(proportions)} proportions, in "
-            f"{_some(list(slow['sample'].unique()))}. Treat their intervals as rough, or run again "
+            f"{listed(slow['sample'].unique())}. Treat their intervals as rough, or run again "
             f"with --draws {2 * diverging.sizes['draw']} (draws=)."
         )
     if diverging.any():
@@ -106,7 +102,7 @@ def judge_approximation(divergence: FisherDivergence, mixtures: pd.Index) -> Ver
     else:
         advice = (
             f"It failed its own check for {len(poor)} of the {len(mixtures)} mixtures "
-            f"({_some(poor)}), whose intervals may be off. If they matter, use NUTS instead "
+            f"({listed(poor)}), whose intervals may be off. If they matter, use NUTS instead "
             "(--method nuts)."
         )
     return Verdict(False, f"{start} {advice}")

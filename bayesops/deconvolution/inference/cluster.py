@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import cloudpickle
 
-from bayesops._errors import InputError
+from bayesops import InputError
 from bayesops.deconvolution.arguments import Cluster
 from bayesops.deconvolution.blas import one_blas_thread
 

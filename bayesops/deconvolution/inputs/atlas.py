@@ -6,7 +6,8 @@ from typing import Self
 import numpy as np
 import pandas as pd
 
-from bayesops._errors import InputError
+from bayesops import InputError
+from bayesops._toolkit import listed
 from bayesops.deconvolution import io
 
 UNITS = ("cells", "reads")
@@ -103,7 +104,7 @@ def match_reference(
         raise InputError(
             f"Only {0 if atlas is None else atlas.is_usable.sum()} genes of {reference._name} are "
             f"in the counts and can serve as markers, and at least {fewest} are needed. It has ids "
-            f"like {io.listed(own[:2])}, and the counts like {io.listed(table.index[:2])}. Give "
+            f"like {listed(own[:2])}, and the counts like {listed(table.index[:2])}. Give "
             "both with one kind of id: only for human genes do different kinds match."
         )
     share = values.sum(axis=1, dtype=float)[atlas.rows].sum() / values.sum(dtype=float)

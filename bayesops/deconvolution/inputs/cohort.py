@@ -10,7 +10,7 @@ from typing import Unpack
 import numpy as np
 import pandas as pd
 
-from bayesops._errors import InputError
+from bayesops import InputError
 from bayesops.deconvolution import io
 from bayesops.deconvolution.arguments import (
     Counts,

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from bayesops._errors import InputError
-from bayesops.deconvolution import io
+from bayesops import InputError
+from bayesops._toolkit import listed
 
 _FEWEST_IN_A_GROUP, _FEWEST_DEGREES = 2, 2  # with fewer, the variation within groups is unknown
 
@@ -37,7 +37,7 @@ def _with_baseline(groups: pd.Series, baseline: object) -> pd.Series:
     if not first:
         raise InputError(
             f"--baseline (baseline=) is {baseline!r}, but the groups under {groups.name!r} are "
-            f"{io.listed(levels, 10)}. Choose one of them."
+            f"{listed(levels, 10)}. Choose one of them."
         )
     return groups.cat.reorder_categories(first + [level for level in levels if level not in first])
 
@@ -60,7 +60,7 @@ def make_contrasts(table: pd.DataFrame, baseline: object, sheet: str) -> Contras
         if len(small := sizes.index[sizes < _FEWEST_IN_A_GROUP]):
             raise InputError(
                 f"{sheet}: under {values.name!r}, only one mixture is in the group(s) "
-                f"{io.listed(small)}. A group needs at least {_FEWEST_IN_A_GROUP}: correct the "
+                f"{listed(small)}. A group needs at least {_FEWEST_IN_A_GROUP}: correct the "
                 "spelling, merge groups, or leave those cells empty."
             )
         names = [f"{level} vs {sizes.index[0]}" for level in sizes.index[1:]]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from bayesops._errors import InputError
+from bayesops import InputError
 from bayesops.deconvolution.inputs.cohort import Cohort, Evidence, Roles
 from bayesops.deconvolution.inputs.genes import choose_genes
 from bayesops.deconvolution.inputs.marker_shares import TYPICAL_SHARE, marker_shares

@@ -6,7 +6,8 @@ from typing import Unpack
 import numpy as np
 import pandas as pd
 
-from bayesops._errors import InputError
+from bayesops import InputError
+from bayesops._toolkit import listed
 from bayesops.deconvolution import io
 from bayesops.deconvolution.arguments import (
     Counts,
@@ -54,7 +55,7 @@ def assemble_with_reference(
     table, sheet, files = read_cohort(counts, samples, **reading)
     if pure := list(sheet.source.index[sheet.source != ""]):
         raise InputError(
-            f"{sheet.name} gives {io.listed(pure, 3)} a source, but with --reference (reference=) "
+            f"{sheet.name} gives {listed(pure, 3)} a source, but with --reference (reference=) "
             "the reference defines the sources, and every sample is a mixture. Empty the `source` "
             "column, or leave out the reference."
         )

@@ -17,7 +17,7 @@ from typing import Self
 import numpy as np
 import pandas as pd
 
-from bayesops._errors import InputError
+from bayesops import InputError
 from bayesops.deconvolution import io
 from bayesops.deconvolution.inputs.markers import MARKER_SETS
 

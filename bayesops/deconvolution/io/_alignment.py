@@ -6,7 +6,8 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 import pandas as pd
 
-from bayesops._errors import InputError
+from bayesops import InputError
+from bayesops._toolkit import listed
 from bayesops.deconvolution.io._counts import read_counts
 from bayesops.deconvolution.io._labels import (
     Rule,
@@ -18,7 +19,7 @@ from bayesops.deconvolution.io._labels import (
 )
 from bayesops.deconvolution.io._libraries import unlike_notes
 from bayesops.deconvolution.io._matrix import TRANSPOSED, compact
-from bayesops.deconvolution.io._notes import Note, counted, listed, of_kind, report
+from bayesops.deconvolution.io._notes import Note, counted, of_kind, report
 from bayesops.deconvolution.io._samples import SampleSheet
 
 

@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 import pandas as pd
 
-from bayesops._errors import InputError
+from bayesops import InputError
+from bayesops._toolkit import listed
 from bayesops.deconvolution.io import _limits
 from bayesops.deconvolution.io._files import damage_reported
 from bayesops.deconvolution.io._labels import column_key
 from bayesops.deconvolution.io._matrix import Matrix, Options, Store, check_array, from_array, spans
 from bayesops.deconvolution.io._mtx import other_features
-from bayesops.deconvolution.io._notes import Note, listed
+from bayesops.deconvolution.io._notes import Note
 from bayesops.deconvolution.io._table import as_labels
 
 if TYPE_CHECKING:

@@ -7,11 +7,12 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pandas as pd
 
-from bayesops._errors import InputError
+from bayesops import InputError
+from bayesops._toolkit import listed
 from bayesops.deconvolution.io._anndata import Elements, holds_counts, is_by_gene, stored_blocks
 from bayesops.deconvolution.io._labels import column_key, is_summary_row, source_key
 from bayesops.deconvolution.io._mtx import other_features
-from bayesops.deconvolution.io._notes import Note, counted, left_out, listed
+from bayesops.deconvolution.io._notes import Note, counted, left_out
 from bayesops.deconvolution.io._reference import (
     MOST_TYPES,
     Reference,

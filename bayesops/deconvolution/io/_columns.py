@@ -5,11 +5,12 @@ from collections.abc import Iterable, Sequence
 
 import pandas as pd
 
-from bayesops._errors import InputError
+from bayesops import InputError
+from bayesops._toolkit import listed
 from bayesops.deconvolution.io import _files, _limits
 from bayesops.deconvolution.io._files import TableSource
 from bayesops.deconvolution.io._labels import column_key, source_key
-from bayesops.deconvolution.io._notes import Note, counted, left_out, listed
+from bayesops.deconvolution.io._notes import Note, counted, left_out
 from bayesops.deconvolution.io._table import Cells, FrameTable, Table, TextTable, skipped_notes
 from bayesops.deconvolution.io._workbook import Worksheet, open_worksheet
 

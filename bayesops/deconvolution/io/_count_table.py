@@ -8,13 +8,14 @@ from itertools import batched, chain
 
 import numpy as np
 
-from bayesops._errors import InputError
+from bayesops import InputError
+from bayesops._toolkit import listed
 from bayesops.deconvolution.io import _limits
 from bayesops.deconvolution.io._header import is_annotation
 from bayesops.deconvolution.io._labels import clean, column_key, is_summary_row
 from bayesops.deconvolution.io._layout import STRANDS, Layout, find_layout
 from bayesops.deconvolution.io._matrix import Matrix, Options, Store, orient
-from bayesops.deconvolution.io._notes import Note, listed
+from bayesops.deconvolution.io._notes import Note
 from bayesops.deconvolution.io._numbers import find_decimal_mark, is_number, parse_number
 from bayesops.deconvolution.io._table import Row, Table, split
 from bayesops.deconvolution.io._values import normalized_notes

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, TypedDict
 import numpy as np
 import pandas as pd
 
-from bayesops._errors import InputError
+from bayesops import InputError
+from bayesops._toolkit import listed
 from bayesops.deconvolution.io import _files
 from bayesops.deconvolution.io._anndata import is_anndata, read_anndata
 from bayesops.deconvolution.io._files import FilePath, TableSource
@@ -22,7 +23,7 @@ from bayesops.deconvolution.io._labels import bam_stem, is_bam
 from bayesops.deconvolution.io._layout import STRANDS
 from bayesops.deconvolution.io._libraries import check_counts
 from bayesops.deconvolution.io._matrix import Matrix, Options, compact
-from bayesops.deconvolution.io._notes import Note, listed, of_kind, report
+from bayesops.deconvolution.io._notes import Note, of_kind, report
 from bayesops.deconvolution.io._paths import find_count_files, names_from_paths
 
 if TYPE_CHECKING:

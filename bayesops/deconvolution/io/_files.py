@@ -11,7 +11,7 @@ from typing import IO, Literal
 
 import pandas as pd
 
-from bayesops._errors import InputError
+from bayesops import InputError
 from bayesops.deconvolution.io import _limits
 from bayesops.deconvolution.io._notes import Note
 

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from bayesops._errors import InputError
+from bayesops import InputError
 from bayesops.deconvolution.io import _files, _limits
 from bayesops.deconvolution.io._anndata import read_h5ad
 from bayesops.deconvolution.io._count_table import count_worksheets, read_count_table

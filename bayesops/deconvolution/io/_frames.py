@@ -5,7 +5,7 @@ import re
 import numpy as np
 import pandas as pd
 
-from bayesops._errors import InputError
+from bayesops import InputError
 from bayesops.deconvolution.io._count_table import apply_layout, parse_table
 from bayesops.deconvolution.io._id_column import columns_named_as_ids
 from bayesops.deconvolution.io._labels import column_key, is_ensembl

@@ -7,12 +7,13 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from bayesops._errors import InputError
+from bayesops import InputError
+from bayesops._toolkit import listed
 from bayesops.deconvolution.io._columns import read_small_table
 from bayesops.deconvolution.io._files import TableSource
 from bayesops.deconvolution.io._labels import column_key, date_notes, is_summary_row, match_ids
 from bayesops.deconvolution.io._matrix import Matrix, compact
-from bayesops.deconvolution.io._notes import Note, counted, left_out, listed
+from bayesops.deconvolution.io._notes import Note, counted, left_out
 
 _TRANSCRIPT_HEADERS = ("transcript", "tx", "target", "ensembltranscript", "isoform")
 _GENE_HEADERS = ("geneid", "ensemblgene", "genestable", "ensgene", "gene", "symbol")

@@ -4,9 +4,10 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 
-from bayesops._errors import InputError
+from bayesops import InputError
+from bayesops._toolkit import listed
 from bayesops.deconvolution.io._labels import column_key, is_ensembl
-from bayesops.deconvolution.io._notes import Note, listed
+from bayesops.deconvolution.io._notes import Note
 from bayesops.deconvolution.io._numbers import is_gap, is_number
 from bayesops.deconvolution.io._table import Cells, skipped_notes
 

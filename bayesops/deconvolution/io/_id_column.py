@@ -8,10 +8,10 @@ from collections.abc import Sequence
 
 import pandas as pd
 
-from bayesops._errors import InputError
+from bayesops import InputError
+from bayesops._toolkit import listed
 from bayesops.deconvolution.io._header import ANNOTATION, ID_COLUMNS, no_gene_ids
 from bayesops.deconvolution.io._labels import are_genes, column_key, is_ensembl
-from bayesops.deconvolution.io._notes import listed
 from bayesops.deconvolution.io._numbers import is_gap, parse_number
 from bayesops.deconvolution.io._table import Table
 

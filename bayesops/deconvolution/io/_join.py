@@ -9,13 +9,14 @@ from pathlib import Path
 
 import numpy as np
 
-from bayesops._errors import InputError
+from bayesops import InputError
+from bayesops._toolkit import listed
 from bayesops.deconvolution.io._formats import read_file
 from bayesops.deconvolution.io._genes import gene_rows, plan_genes
 from bayesops.deconvolution.io._labels import match_ids
 from bayesops.deconvolution.io._libraries import check_counts
 from bayesops.deconvolution.io._matrix import Matrix, Options, Store
-from bayesops.deconvolution.io._notes import Note, counted, left_out, listed
+from bayesops.deconvolution.io._notes import Note, counted, left_out
 from bayesops.deconvolution.io._paths import names_from_paths
 
 

@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from bayesops._toolkit import listed
 from bayesops.deconvolution.io._human import human_rows
-from bayesops.deconvolution.io._notes import Note, counted, listed
+from bayesops.deconvolution.io._notes import Note, counted
 
 _INVISIBLE = re.compile(r"\x1b\[[0-9;]*m|[\x00-\x08\x0e-\x1f\x7f\u00ad\u200b\u2060\ufeff]")
 _BREAKS = re.compile(r"[\t-\r\x85\u00a0\u2028\u2029\u202f]+")

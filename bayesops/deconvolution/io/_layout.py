@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import NamedTuple
 
-from bayesops._errors import InputError
+from bayesops import InputError
+from bayesops._toolkit import listed
 from bayesops.deconvolution.io._header import (
     cell_at,
     is_annotation,
@@ -23,7 +24,7 @@ from bayesops.deconvolution.io._id_column import (
     starts_with_row_numbers,
 )
 from bayesops.deconvolution.io._labels import are_genes, column_key, is_bam
-from bayesops.deconvolution.io._notes import Note, counted, left_out, listed
+from bayesops.deconvolution.io._notes import Note, counted, left_out
 from bayesops.deconvolution.io._numbers import is_gap, is_number
 from bayesops.deconvolution.io._table import Cells, Table, split
 

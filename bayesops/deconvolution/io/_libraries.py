@@ -5,9 +5,10 @@ A library is a column of sequenced reads, as opposed to one of gene lengths or s
 
 import numpy as np
 
+from bayesops._toolkit import listed
 from bayesops.deconvolution.io._labels import may_be_id
 from bayesops.deconvolution.io._matrix import Matrix
-from bayesops.deconvolution.io._notes import Note, counted, listed
+from bayesops.deconvolution.io._notes import Note, counted
 from bayesops.deconvolution.io._values import Summary, check_scale, summarize
 
 _ROUNDING = 1e-3  # of a total whose parts were rounded one by one

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import IO
 
-from bayesops._errors import InputError
+from bayesops import InputError
 
 MAX_LABELS = 2_000_000  # lines of a table, genes, or samples
 MAX_CELLS = 2_000_000_000  # 8 GB as 32-bit integers

@@ -4,11 +4,12 @@ from collections.abc import Iterable, Mapping
 
 import pandas as pd
 
-from bayesops._errors import InputError
+from bayesops import InputError
+from bayesops._toolkit import listed
 from bayesops.deconvolution.io import _columns
 from bayesops.deconvolution.io._files import TableSource
 from bayesops.deconvolution.io._labels import date_notes
-from bayesops.deconvolution.io._notes import Note, counted, listed, report
+from bayesops.deconvolution.io._notes import Note, counted, report
 
 _GENE = (
     *("gene", "genes", "geneid", "genesymbol", "symbol", "genename", "marker", "markers"),

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from bayesops._errors import InputError
+from bayesops import InputError
 from bayesops.deconvolution.io import _limits
 from bayesops.deconvolution.io._labels import are_genes
 from bayesops.deconvolution.io._notes import Note

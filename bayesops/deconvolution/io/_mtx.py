@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from bayesops._errors import InputError
+from bayesops import InputError
 from bayesops.deconvolution.io import _limits
 from bayesops.deconvolution.io._files import TextFile, damage_reported
 from bayesops.deconvolution.io._labels import clean

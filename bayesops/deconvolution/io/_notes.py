@@ -4,6 +4,8 @@ import logging
 from collections.abc import Iterable
 from typing import Literal, Self
 
+from bayesops._toolkit import listed
+
 Kind = Literal[
     "remark",  # for the user alone
     "left_out",
@@ -46,13 +48,6 @@ def report(notes: Iterable[str]) -> None:
     """Show notes to a Python user."""
     for note in notes:
         logging.getLogger("bayesops.io").warning("%s", note)
-
-
-def listed(labels: Iterable[object], most: int = 5) -> str:
-    """The first few labels, quoted, for a message."""
-    texts = [str(label) for label in labels]
-    shown = ", ".join(repr(text if len(text) <= 60 else f"{text[:57]}...") for text in texts[:most])
-    return shown if len(texts) <= most else f"{shown} and {len(texts) - most:,} more"
 
 
 def counted(number: int, noun: str) -> str:

@@ -5,7 +5,7 @@ import re
 import unicodedata
 from collections.abc import Iterable
 
-from bayesops._errors import InputError
+from bayesops import InputError
 from bayesops.deconvolution.io._notes import Note
 
 _GAPS = {"", "-", "--", ".", "?", "na", "n/a", "n.a.", "nan", "<na>", "null", "none", "#n/a", "nd"}

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pandas as pd
 
-from bayesops._errors import InputError
+from bayesops import InputError
+from bayesops._toolkit import listed
 from bayesops.deconvolution.io import _files
 from bayesops.deconvolution.io._anndata import elements_of, is_anndata, open_h5ad
 from bayesops.deconvolution.io._cells import read_cells
@@ -19,7 +20,7 @@ from bayesops.deconvolution.io._genes import gene_rows, plan_genes
 from bayesops.deconvolution.io._labels import source_key
 from bayesops.deconvolution.io._libraries import drop_totals
 from bayesops.deconvolution.io._matrix import Matrix, Options
-from bayesops.deconvolution.io._notes import Note, counted, listed, of_kind, report
+from bayesops.deconvolution.io._notes import Note, counted, of_kind, report
 from bayesops.deconvolution.io._reference import MOST_TYPES, Reference, reference_from_signature
 from bayesops.deconvolution.io._values import LARGEST_LOG
 

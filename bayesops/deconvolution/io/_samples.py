@@ -8,11 +8,12 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from bayesops._errors import InputError
+from bayesops import InputError
+from bayesops._toolkit import listed
 from bayesops.deconvolution.io import _columns
 from bayesops.deconvolution.io._files import TableSource
 from bayesops.deconvolution.io._labels import source_key
-from bayesops.deconvolution.io._notes import Note, counted, listed, report
+from bayesops.deconvolution.io._notes import Note, counted, report
 from bayesops.deconvolution.io._numbers import is_gap, is_number, parse_number
 from bayesops.deconvolution.io._table import Cells
 

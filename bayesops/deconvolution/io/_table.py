@@ -12,11 +12,12 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from bayesops._errors import InputError
+from bayesops import InputError
+from bayesops._toolkit import listed
 from bayesops.deconvolution.io import _limits
 from bayesops.deconvolution.io._files import TextFile
 from bayesops.deconvolution.io._labels import clean
-from bayesops.deconvolution.io._notes import Note, counted, listed
+from bayesops.deconvolution.io._notes import Note, counted
 from bayesops.deconvolution.io._numbers import is_number
 
 # Both start with the line's number. A row stays one string, so that a wide table is parsed without

@@ -4,9 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bayesops._errors import InputError
+from bayesops import InputError
+from bayesops._toolkit import listed
 from bayesops.deconvolution.io._matrix import Matrix
-from bayesops.deconvolution.io._notes import Note, counted, listed
+from bayesops.deconvolution.io._notes import Note, counted
 from bayesops.deconvolution.io._numbers import ENOUGH_TO_TELL
 
 LARGEST_LOG = 30  # log2 of a billion reads

@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 from xml.etree.ElementTree import parse
 
-from bayesops._errors import InputError
+from bayesops import InputError
+from bayesops._toolkit import listed
 from bayesops.deconvolution.io import _limits
 from bayesops.deconvolution.io._files import damage_reported
-from bayesops.deconvolution.io._notes import Note, left_out, listed
+from bayesops.deconvolution.io._notes import Note, left_out
 from bayesops.deconvolution.io._table import Row, Table, join
 
 if TYPE_CHECKING:

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow.csv import ConvertOptions, ParseOptions, read_csv
 
-from bayesops._errors import InputError
+from bayesops import InputError
 
 # An apostrophe makes a spreadsheet take the cell as text. Escaping apostrophes too makes
 # removing one the exact inverse.

@@ -9,6 +9,7 @@ import pymc as pm
 import pytensor
 import pytensor.tensor as pt
 
+from bayesops import MixtureNegativeBinomial
 from bayesops.deconvolution.model import priors, scale
 from bayesops.deconvolution.model.families import Family
 from bayesops.deconvolution.model.mean import Tensor, all_abundances, factor_arguments
@@ -19,7 +20,6 @@ from bayesops.deconvolution.model.specification import (
     Specification,
     map_arrays,
 )
-from bayesops.distributions.count_mixture import MixtureNegativeBinomial
 
 _COUNT_DIMS = ("library", "gene")
 

@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from bayesops._errors import InputError
+from bayesops import InputError
 
 type Record = dict[str, Any]  # the contents of run.json
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from bayesops._errors import InputError
+from bayesops import InputError
 from bayesops.deconvolution.output.record import read_record
 
 _DESKTOP_LITTER = {".DS_Store", "Thumbs.db"}

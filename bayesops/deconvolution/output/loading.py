@@ -8,7 +8,7 @@ from pathlib import Path
 import pandas as pd
 import xarray as xr
 
-from bayesops._errors import InputError
+from bayesops import InputError
 from bayesops.deconvolution import io
 from bayesops.deconvolution.output import checksums, consistency, record
 from bayesops.deconvolution.output.comparison import TABLES, Comparison

@@ -10,8 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from bayesops._errors import InputError
-from bayesops._version import __version__
+from bayesops import InputError, __version__
 from bayesops.deconvolution.analysis.cautions import Caution
 from bayesops.deconvolution.output import checksums
 from bayesops.deconvolution.output.checksums import Record

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import pandas as pd
 import xarray as xr
 
-from bayesops._errors import InputError
+from bayesops import InputError
 from bayesops.deconvolution import io
 from bayesops.deconvolution.arguments import (
     Sheet,

@@ -57,12 +57,10 @@ def _entry(part: Part, device: str, specification: Specification) -> CacheEntry:
 
 
 def _compile(part: Part, device: str, specification: Specification) -> CompiledTerms:
-    import pymc as pm
-
     from bayesops.deconvolution.model.pymc_model import build_model
 
-    # Neither the caller's settings nor a model that they are building may reach the cache.
-    with pytensor.config.change_flags(floatX="float64"), pm.Model(model=None):
+    # The caller's settings must not reach the cache.
+    with pytensor.config.change_flags(floatX="float64"):
         model = build_model(specification, device, list(specification.data.priors))
         terms = count_terms(model) if part == "counts" else _other_terms(model)
         terms = [term for term in terms if term.name not in NOISE_VARIABLES]  # drawn afterwards
@@ -101,8 +99,6 @@ class CompiledDensity:
     def _arrays(self) -> dict[str, np.ndarray]:
         arrays = {dim: np.array(len(labels)) for dim, labels in self._specification.coords.items()}
         map_arrays(arrays.__setitem__, self._specification.data)
-        if self._extended:  # it may have set other data
-            arrays |= {n: self._extended[n].get_value() for n in ("observed_counts", "dispersion")}
         return arrays
 
     def _extension_term(self) -> Density:

@@ -12,7 +12,7 @@ from pytensor.graph import vectorize_graph
 from pytensor.graph.traversal import ancestors
 from pytensor.tensor.sharedvar import TensorSharedVariable
 
-from bayesops._errors import InputError
+from bayesops import InputError
 from bayesops.deconvolution.inference.posterior.target import Target, key_of, numpy_target
 from bayesops.deconvolution.model.density import Values
 from bayesops.deconvolution.model.pymc_model import build_model
