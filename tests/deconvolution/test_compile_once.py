@@ -99,8 +99,8 @@ print(density.needs_compiling, density(numpy_target(specification).centre)[0])
     where = {"folder": tmp_path, "BAYESOPS_CACHE_DIR": str(tmp_path / "cache")}
     assert python(script, **where).split() == ["False", str(logp)]
 
-    mean = tmp_path / "bayesops" / "deconvolution" / "model" / "mean.py"
-    mean.write_text(mean.read_text().replace('"exposure": exposure', '"exposure": 2 * exposure'))
+    model = tmp_path / "bayesops" / "deconvolution" / "model" / "pymc_model.py"
+    model.write_text(model.read_text().replace("=data.exposure", "=2 * data.exposure"))
     needed, edited = python(script, **where).split()
     assert needed == "True"
     assert float(edited) < logp - 100
