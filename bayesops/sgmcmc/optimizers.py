@@ -87,7 +87,8 @@ def laplacian_sgd(
                 moved = pt.where(
                     started, momentum * velocity + (1 - dampening) * gradient, gradient
                 )
-                updates[velocity], updates[started] = moved.astype(param.dtype), pt.constant(True)
+                updates[velocity] = moved.astype(param.dtype)
+                updates[started] = pt.constant(True, dtype="bool")
                 gradient = gradient + momentum * moved if nesterov else moved
             updates[param] = (param - learning_rate * gradient).astype(param.dtype)
         return updates
