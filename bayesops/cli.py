@@ -22,7 +22,11 @@ if TYPE_CHECKING:
     from bayesops import Comparison, Scores
     from bayesops.deconvolution.arguments import Counts, Sheet
 
-_BAD_INPUT, _FAILURE = 2, 1
+_FAILURE, _BAD_INPUT, _NOT_CONVERGED = 1, 2, 3
+_INPUT_OPTIONS = (
+    *("result", "counts", "sheet", "samples", "reference", "reference_labels", "content"),
+    *("markers", "signature", "tx2gene"),
+)
 _OUT_OF_MEMORY = (
     "The run is out of memory. Give it more, or lower --genes, --draws or --threads. For a large "
     "cohort, fit a few hundred samples, and score the rest with `bayesops apply`."
@@ -70,8 +74,9 @@ _reference = _options(
     click.option(
         "--unit",
         type=click.Choice(["cells", "reads"]),
-        help="What the fractions are shares of.  [default: cells with --reference]",
+        help="What the fractions are shares of.  [default: cells, if their mRNA content is known]",
     ),
+    click.option("--content", metavar="FILE", help="Each type's relative mRNA content."),
     click.option("--reference-layer", metavar="NAME", help="The cells' layer that holds counts."),
     click.option(
         "--reference-decimal", type=click.Choice([".", ","]), help="The signature's decimal mark."
@@ -109,6 +114,25 @@ def _given(options: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in options.items() if value is not None}
 
 
+def _check_output(output: str, force: bool, may_replace_a_fit: bool = False) -> None:
+    """Before any work is done."""
+    from bayesops.deconvolution.output import folders
+
+    if not may_replace_a_fit:
+        folders.refuse_to_replace_a_fit(output)
+    given = click.get_current_context().params
+    for value in filter(None, map(given.get, _INPUT_OPTIONS)):
+        folders.refuse_to_replace_inputs(output, [value] if isinstance(value, str) else value)
+    folders.check_destination(output, force)
+
+
+def _exit_unless_converged(result: "Scores") -> None:
+    from bayesops.deconvolution.output.record import fell_short
+
+    if fell_short(result.run):
+        sys.exit(_NOT_CONVERGED)
+
+
 def _save(result: "Scores | Comparison", output: str, force: bool) -> None:
     """If the folder was taken while the model was being fitted, the fit is not thrown away."""
     try:
@@ -131,9 +155,8 @@ def _fit(
 ) -> None:
     from bayesops import _terminal
     from bayesops.deconvolution import io
-    from bayesops.deconvolution.output.folders import check_destination
 
-    check_destination(output, force)
+    _check_output(output, force, may_replace_a_fit=True)
     worksheet = options.pop("samples_worksheet", None)
     if sheet is None and worksheet is not None:
         raise InputError("--samples-worksheet needs the workbook too: give it with --samples.")
@@ -141,6 +164,7 @@ def _fit(
     result = getattr(bayesops, function)(counts, samples, progressbar=not quiet, **_given(options))
     _save(result, output, force)
     _terminal.show(result, output, truth)
+    _exit_unless_converged(result)
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -212,17 +236,13 @@ def apply(
 ) -> None:
     """Score new samples against the fit in the folder RESULT."""
     from bayesops import _terminal
-    from bayesops.deconvolution.output.folders import check_destination
 
-    if check_destination(output, force) == Path(result).expanduser().resolve():
-        raise InputError(f"{output} holds the fit itself. Name another folder for the scores.")
-
-    from bayesops.deconvolution.apply import apply
-
+    _check_output(output, force)
     files = counts[0] if len(counts) == 1 else list(counts)
-    scores = apply(result, files, progressbar=not quiet, **_given(options))
+    scores = bayesops.apply(result, files, progressbar=not quiet, **_given(options))
     _save(scores, output, force)
     _terminal.show(scores, output)
+    _exit_unless_converged(scores)
 
 
 @_commands.command()
@@ -241,10 +261,8 @@ def compare(result: str, output: str, force: bool, quiet: bool, **options: Any) 
     RESULT is the folder that deconvolve or purity wrote.
     """
     from bayesops import _terminal
-    from bayesops.deconvolution.output import folders
 
-    folders.refuse_to_replace_a_fit(output)
-    folders.check_destination(output, force)
+    _check_output(output, force)
     comparison = bayesops.compare(result, progressbar=not quiet, **options)
     _save(comparison, output, force)
     _terminal.show_comparison(comparison, output)
@@ -276,7 +294,7 @@ def _interrupt(signal_number: int, frame: FrameType | None) -> None:
 
 
 def main() -> None:
-    """Exit with 0 when done, 2 for bad input, and 1 for any other failure."""
+    """Exit with 0 when done, 2 for bad input, 3 if not converged, and 1 for any other failure."""
     gc.set_threshold(100_000, 20, 20)  # imports and compiling make millions of lasting objects
     logging.getLogger("bayesops").setLevel(logging.ERROR)  # the summary repeats the notes
     logging.getLogger("bayesops._caches").setLevel(logging.WARNING)  # but not these

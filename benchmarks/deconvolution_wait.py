@@ -60,7 +60,7 @@ def _measure(caches: Path, arguments: list[str], output: Path) -> Cost:
     start = time.perf_counter()
     process = subprocess.Popen(command, cwd=CHECKOUT, env=environment, stdout=subprocess.DEVNULL)
     _, status, usage = os.wait4(process.pid, 0)
-    if status:
+    if os.waitstatus_to_exitcode(status) not in (0, 3):  # not converged, but timed
         sys.exit(f"{' '.join(arguments)} failed.")
     return Cost(usage.ru_utime + usage.ru_stime, time.perf_counter() - start, usage.ru_maxrss / 1e6)
 

@@ -28,7 +28,7 @@ def measure(*arguments: object) -> list[str]:
     start = time.perf_counter()
     process = subprocess.Popen([sys.executable, *map(str, arguments)], stdout=subprocess.DEVNULL)
     _, status, usage = os.wait4(process.pid, 0)
-    if status:
+    if os.waitstatus_to_exitcode(status) not in (0, 3):  # not converged, but timed
         sys.exit(f"{arguments} failed.")
     wall, cpu = time.perf_counter() - start, usage.ru_utime + usage.ru_stime
     return [f"{wall:.1f}", f"{cpu:.1f}", f"{usage.ru_maxrss / 1e6:.2f}"]

@@ -29,6 +29,7 @@ from bayesops.deconvolution.output.result import Deconvolution, Scores
 
 _LEAST_GENE_OVERLAP = 0.8  # with fewer, the counts were filtered, or have another kind of id
 _SOUND_R_HAT = 1.05  # looser than a fit's, or some of thousands of samples would fail by chance
+_OF_THE_FIT = ("kind", "seed", "options", "counts_sha256", "converged", "approximation_check")
 _log = logging.getLogger("bayesops.deconvolution")
 
 
@@ -160,7 +161,7 @@ def apply(
         for code, words in zip(fitted.warning_codes, fitted.warnings, strict=True)
     ]
     run = record.new_record("scores", seed, {"chunk_size": chunk_size}, files) | {
-        "fit": {key: fitted.run[key] for key in ("seed", "options", "counts_sha256")},
+        "fit": {key: fitted.run[key] for key in _OF_THE_FIT if key in fitted.run},
         "unit": fitted.unit,
         "scale": fitted.scale,
         "convergence": f"Of the earlier fit: {fitted.run['convergence']}",

@@ -18,6 +18,7 @@ type Counts = pd.DataFrame | AnnData | FilePath | Iterable[FilePath]
 type Sheet = pd.DataFrame | FilePath
 type Markers = pd.DataFrame | FilePath | Mapping[str, Iterable[str]]
 type CellTypes = Reference | AnnData | pd.DataFrame | FilePath
+type Content = pd.DataFrame | pd.Series | FilePath | Mapping[str, float]
 type Seed = int | np.random.Generator
 type Cluster = Client | str
 

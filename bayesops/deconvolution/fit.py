@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Unpack
 from bayesops import InputError
 from bayesops._toolkit import Reporter, devices_elsewhere, resolve_device, whole_number
 from bayesops.deconvolution import io
-from bayesops.deconvolution.analysis import advice, similar, summary
+from bayesops.deconvolution.analysis import advice, similar, summary, units
 from bayesops.deconvolution.analysis.cautions import Caution
 from bayesops.deconvolution.analysis.checks import check_fit
 from bayesops.deconvolution.analysis.expression import infer_expression
@@ -15,6 +15,7 @@ from bayesops.deconvolution.analysis.mismatch import warn_of_mismatch
 from bayesops.deconvolution.arguments import (
     CellTypes,
     Cluster,
+    Content,
     Counts,
     Markers,
     Reading,
@@ -60,6 +61,7 @@ def _assemble(
     markers: Markers | None,
     reference: tuple[CellTypes | None, str | None, str | None],
     unit: str | None,
+    content: Content | None,
     factors: int | None,
     reading: Reading,
 ) -> Cohort:
@@ -67,11 +69,11 @@ def _assemble(
     if unit not in (None, *UNITS):
         raise InputError(f'--unit (unit=) must be "cells" or "reads", not {unit!r}.')
     if reference[0] is None:
-        if unit == "cells" or any(column is not None for column in reference):
+        if unit == "cells" or any(option is not None for option in (*reference, content)):
             raise InputError(
-                "--cell-type, --donor and --unit cells (cell_type=, donor=, unit=) need single "
-                "cells or a signature: give them with --reference (reference=). With pure samples, "
-                "known_ columns in the sheet set the unit."
+                "--cell-type, --donor, --content and --unit cells (cell_type=, donor=, content=, "
+                "unit=) need single cells or a signature: give them with --reference (reference=). "
+                "With pure samples, known_ columns in the sheet set the unit."
             )
         return assemble(counts, samples, unknown, markers, **reading)
     if markers is not None or factors:
@@ -80,7 +82,14 @@ def _assemble(
             "whose types have their own markers and fixed profiles. For a source that the "
             "reference lacks, use --unknown NAME (unknown=)."
         )
+    if content is not None and unit == "reads":
+        raise InputError(
+            "--content (content=) turns shares of the reads into shares of the cells, so it does "
+            'not go with --unit reads (unit="reads"). Leave out one of the two.'
+        )
     read = io.read_reference(*reference)
+    if content is not None:
+        read = io.with_content(read, content)
     return assemble_with_reference(counts, samples, unknown, read, unit or "cells", **reading)
 
 
@@ -94,6 +103,7 @@ def deconvolution_model(
     cell_type: str | None = None,
     donor: str | None = None,
     unit: str | None = None,
+    content: Content | None = None,
     n_genes: int | None = None,
     factors: int | None = None,
     device: str | None = None,
@@ -117,7 +127,9 @@ def deconvolution_model(
     (n_genes, factors), device = _check_size(n_genes, factors), _check_device(device)
     with one_blas_thread():
         cells = reference, cell_type, donor
-        cohort = _assemble(counts, samples, unknown, markers, cells, unit, factors, reading)
+        cohort = _assemble(
+            counts, samples, unknown, markers, cells, unit, content, factors, reading
+        )
         fitted, specification, mismatch = prepare(cohort, n_genes, factors)
         model = build_model(specification, device)
     for caution in warn_of_mismatch(fitted, mismatch, of_pure_samples=reference is None):
@@ -141,6 +153,7 @@ def deconvolve(
     cell_type: str | None = None,
     donor: str | None = None,
     unit: str | None = None,
+    content: Content | None = None,
     device: str | None = None,
     random_seed: Seed | None = None,
     n_genes: int | None = None,
@@ -177,7 +190,11 @@ def deconvolve(
     cell_type, donor
         The columns of the single cells' `obs`, as in `read_reference`.
     unit
-        "cells", the default with a reference, or "reads".
+        "cells", the default with a reference, or "reads". If the types' mRNA content is not known,
+        the fractions are shares of the reads anyway. `result.run["options"]["unit"]` says which.
+    content
+        Each type's mRNA per cell, on any scale: a dict, a Series, or a file or DataFrame with the
+        columns `source` and `content`. It replaces what the reference shows.
     device
         Where the likelihood runs: "cpu", "cuda[:n]" or "opencl[:n]".
     random_seed
@@ -236,7 +253,7 @@ def deconvolve(
         )
     (n_genes, factors), reporter = _check_size(n_genes, factors), Reporter(progressbar)
     cells = reference, cell_type, donor
-    cohort = _assemble(counts, samples, unknown, markers, cells, unit, factors, reading)
+    cohort = _assemble(counts, samples, unknown, markers, cells, unit, content, factors, reading)
     with devices_elsewhere(client is not None):
         device = _check_device(device)
     options = {
@@ -246,6 +263,7 @@ def deconvolve(
         "cell_type": record.plain(cell_type),
         "donor": record.plain(donor),
         "unit": cohort.atlas.unit if cohort.atlas else "reads",
+        "content": record.plain(content),
         "factors": factors,
         "method": method,
         "device": device,
@@ -308,7 +326,7 @@ def analyse(
     } | inference.tuning
     run |= {
         "counts_sha256": record.checksum(cohort.counts),
-        "unit": advice.describe_unit(cohort),
+        "unit": units.describe_unit(cohort),
         "scale": advice.describe_scale(cohort, proportions),
         "converged": verdict.converged,
         "convergence": verdict.words,
@@ -323,6 +341,8 @@ def analyse(
         "similar_sources": groups,
         "notes": list(map(str, cohort.notes)),
     }
+    if cohort.reference is not None:
+        run["reference_types"] = units.describe_types(cohort.reference)
     if platform := specification.platform:
         run["platform"] = {"size": platform.size, "length_slope": platform.length_slope}
     if divergence := inference.divergence:

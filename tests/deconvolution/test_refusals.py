@@ -71,11 +71,12 @@ def command(tmp_path, monkeypatch, capsys):
         (None, None, ["--method", "laplace", "--target-accept", "0.9"], ["is for NUTS"]),
         (None, None, ["--method", "laplace", "--scheduler", "x"], ["no chains", "--scheduler"]),
         (None, None, ["--method", "advi"], ["'advi'", "use laplace"]),
+        (None, None, ["--content", "sheet.csv"], ["--content", "--reference"]),
         (None, None, ["--seed", "-1"], ["--seed"]),
         (None, None, ["--device", "tpu"], ["'tpu'", "cuda"]),
         (None, None, ["-o", "sheet.csv"], ["sheet.csv is a file"]),
         (None, None, ["-o", "sheet.csv/out"], ["Cannot write to"]),
-        (None, None, ["-o", "..", "--force"], ["did not write"]),
+        (None, None, ["-o", "..", "--force"], ["counts.csv would be lost"]),
     ],
 )
 def test_the_command_refuses(counts, sheet, options, words, command, tmp_path, monkeypatch):

@@ -28,14 +28,6 @@ def _rests_on_prior(cohort: Cohort) -> bool:
     return set(cohort.evidence) == {Evidence.PURE, Evidence.NONE} and not given
 
 
-def describe_unit(cohort: Cohort) -> str:
-    if _anchors(cohort):
-        return "Fractions are in the unit of the known_ columns."
-    if cohort.atlas is not None and cohort.atlas.unit == "cells":
-        return "Fractions are shares of the cells, by each type's mRNA content in the reference."
-    return "Fractions are shares of the reads, not of cells or of RNA mass."
-
-
 def describe_scale(cohort: Cohort, proportions: pd.DataFrame) -> str:
     if anchors := _anchors(cohort):
         return f"The known_ fractions of {anchors} mixture(s) fixed the scale."

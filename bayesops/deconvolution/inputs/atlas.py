@@ -31,16 +31,11 @@ class Atlas:
     is_usable: np.ndarray  # whether the gene has reads in the bulk, and may be a marker
     content: np.ndarray  # mRNA per cell
     content_error: np.ndarray
-    unit: str
+    unit: str  # "cells" only if the content is known
 
     def of_genes(self, genes: np.ndarray) -> Self:
         names = ("rows", "profile", "error", "donor_variance", "log_length", "is_usable")
         return replace(self, **{name: getattr(self, name)[..., genes] for name in names})
-
-    @property
-    def has_content(self) -> bool:
-        """Not if every type was scaled to one total, as in a signature of TPM."""
-        return bool(np.ptp(self.content) > 0.01 * self.content.mean())
 
 
 def _log_lengths(lengths: np.ndarray) -> np.ndarray:
@@ -79,7 +74,7 @@ def make_atlas(
     lengths = np.where(np.isnan(lengths), reference._lengths.reindex(own_ids), lengths)
     return Atlas(
         rows=rows,
-        profile=_shrunk(expression / content, reads),
+        profile=_shrunk(expression / reference._totals[:, None], reads),
         error=error,
         donor_variance=donor_variance,
         log_length=_log_lengths(lengths),
@@ -113,9 +108,4 @@ def match_reference(
         f"{found.sum():,} of the reference's {len(own):,} genes are among the {len(table):,} of "
         f"the bulk, where they have {share:.0%} of the reads.",
     ]
-    if unit == "cells" and not atlas.has_content:
-        notes.append(
-            "The reference's types all add up to one total, so it does not say how much mRNA a "
-            "cell of each has. They are taken to have about the same, and intervals are wider."
-        )
     return atlas

@@ -78,6 +78,7 @@ class Cohort(Roles):
     notes: tuple[str, ...]
     files: tuple[str, ...]
     atlas: Atlas | None = None  # of the sources that a reference defines
+    reference: io.Reference | None = None  # if one was given
 
     def gene_chunks(self) -> Iterator[slice]:
         """Chunks of equal size, long enough to fit a dispersion trend to."""

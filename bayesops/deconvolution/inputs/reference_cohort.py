@@ -62,8 +62,9 @@ def assemble_with_reference(
     table, notes = as_reads(table)
     files += reference._files
     cohort = cohort_from(table, sheet, files, unknown, None, 1, reference.types.index)
-    atlas = match_reference(reference, table, unit, notes)
-    return replace(cohort, atlas=atlas, notes=(*cohort.notes, *reference.notes, *notes))
+    atlas = match_reference(reference, table, unit if reference._content_from else "reads", notes)
+    notes = [*cohort.notes, *reference.notes, *notes]
+    return replace(cohort, atlas=atlas, reference=reference, notes=tuple(notes))
 
 
 def atlas_of_pure_samples(cohort: Cohort) -> Atlas:

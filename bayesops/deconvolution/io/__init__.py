@@ -1,6 +1,7 @@
 """Read count tables, sample sheets and marker lists as pipelines and spreadsheets write them."""
 
 from bayesops.deconvolution.io._alignment import align_samples
+from bayesops.deconvolution.io._content import with_content
 from bayesops.deconvolution.io._counts import iter_counts, read_counts
 from bayesops.deconvolution.io._covariates import read_covariates
 from bayesops.deconvolution.io._human import annotate_genes, gene_symbols
@@ -28,5 +29,6 @@ __all__ = [
     "read_written_csv",
     "reference_from_samples",
     "source_key",
+    "with_content",
     "write_csv",
 ]

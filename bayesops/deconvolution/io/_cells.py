@@ -217,7 +217,7 @@ def read_cells(
     if few := [label for label, own in by_type.items() if own.cells.sum() < _FEW_CELLS]:
         text = f"With under {_FEW_CELLS} cells, the profile of {listed(few)} is rough."
         notes.append(Note(f"{text} Consider merging such types with related ones."))
-    reference = reference_from_cells(genes, by_type)
+    reference = reference_from_cells(genes, by_type, whole)
     return replace(reference, notes=tuple(notes), _lengths=_lengths(var, gene, genes))
 
 

@@ -1,8 +1,8 @@
 """What a reference says of each cell type: its mean expression, and how far to trust that."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Literal, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -12,6 +12,12 @@ _CELLS_FOR_HALF_WEIGHT = 20  # a donor with many more cells than this counts no 
 _PRIOR_DONORS = 4  # donors' worth of weight that a type's average variation gets, for each gene
 _READS_TO_SEE_VARIATION = 10  # with fewer in a donor, a gene's variation is mostly noise
 _SIGNATURE_DEPTH = 1e6  # a signature does not say how many reads it rests on
+_WHOLE_TRANSCRIPTOME = 10_000  # genes; so many hold nearly all of a cell's RNA
+# Cells give up to tens of thousands of molecules, a few for each gene. CPM give a hundred for each.
+_MOST_PER_CELL_AND_GENE = 10
+# Types that were scaled to one total differ by this much once some genes have been dropped. Counts
+# show their own scale, so only those that were thinned to one depth say nothing of the content.
+_SCALED_WITHIN, _THINNED_WITHIN = 1.25, 1.01
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -25,7 +31,8 @@ class Reference:
     types
         For each type: its `cells` and `donors` (0 where unknown), the `reads` behind its profile,
         its mRNA `content` (the sum of its expression), and that content's relative standard error,
-        `content_error`.
+        `content_error`. In a reference that was scaled, such as one in TPM, that sum is not the
+        content, and is not used as such.
     error
         Genes x types: the squared relative standard error of `expression`, from the sampling of
         reads, cells and donors.
@@ -48,10 +55,12 @@ class Reference:
     types: pd.DataFrame
     error: pd.DataFrame
     donor_variance: pd.DataFrame
+    _totals: np.ndarray  # of each type's expression over all genes, with those that it lacks
     notes: tuple[str, ...] = ()
     _name: str = "the reference"
     _files: tuple[str, ...] = ()
     _lengths: pd.Series = field(default_factory=lambda: pd.Series(dtype=float))  # of its genes
+    _content_from: Literal["cells", "signature", "given"] | None = None  # None if it is not known
 
     def __repr__(self) -> str:
         title = f"A reference of {len(self.types)} types and {len(self.expression):,} genes"
@@ -121,10 +130,17 @@ def _assembled(genes: Iterable[str], profiles: Mapping[str, _Profile]) -> Refere
         return pd.DataFrame(np.column_stack(columns), index, types)
 
     summary = pd.DataFrame(summaries, types).astype({"cells": int, "donors": int})
-    return Reference(table(expression), summary, table(error), table(variance))
+    totals = summary["content"].to_numpy()
+    return Reference(table(expression), summary, table(error), table(variance), totals)
 
 
-def reference_from_cells(genes: Iterable[str], sums: Mapping[str, TypeSums]) -> Reference:
+def _differ(totals: np.ndarray, ratio: float) -> bool:
+    return bool(totals.max() > ratio * totals.min())
+
+
+def reference_from_cells(
+    genes: Iterable[str], sums: Mapping[str, TypeSums], are_whole: bool
+) -> Reference:
     def weights(own: TypeSums) -> np.ndarray:
         by_cells = own.cells / (own.cells + _CELLS_FOR_HALF_WEIGHT)
         # Cells without a donor weigh as much as the same number of the others.
@@ -132,7 +148,10 @@ def reference_from_cells(genes: Iterable[str], sums: Mapping[str, TypeSums]) -> 
         per_cell = by_cells[donors].sum() / own.cells[donors].sum() if donors.any() else 1.0
         return np.where(donors, by_cells, per_cell * own.cells)
 
-    return _assembled(genes, {name: _profile(own, weights(own)) for name, own in sums.items()})
+    reference = _assembled(genes, {name: _profile(own, weights(own)) for name, own in sums.items()})
+    if _differ(reference._totals, _THINNED_WITHIN if are_whole else _SCALED_WITHIN):
+        return replace(reference, _content_from="cells")
+    return reference
 
 
 def reference_from_samples(genes: Iterable[str], counts: Mapping[str, np.ndarray]) -> Reference:
@@ -160,4 +179,12 @@ def reference_from_signature(signature: pd.DataFrame) -> Reference:
         }
         error = 1 / (values * reads / content + 1)
         profiles[name] = _Profile(values, error, np.zeros_like(values), summary)
-    return _assembled(signature.index, profiles)
+    reference = _assembled(signature.index, profiles)
+    totals, genes = reference._totals, min(len(signature), _WHOLE_TRANSCRIPTOME)
+    if not (signature.to_numpy() % 1).any():  # libraries or summed cells, each of its own depth
+        return reference
+    if _differ(totals, _SCALED_WITHIN) and totals.min() < _MOST_PER_CELL_AND_GENE * genes:
+        return replace(reference, _content_from="signature")
+    if genes < _WHOLE_TRANSCRIPTOME:  # the types had one total before these genes were picked
+        return replace(reference, _totals=np.full(len(totals), totals.max()))
+    return reference

@@ -133,6 +133,7 @@ class Comparison:
         With `force`, replace an earlier comparison, but never a fit or anyone's own files.
         """
         folders.refuse_to_replace_a_fit(folder)
+        folders.refuse_to_replace_inputs(folder, (f["path"] for f in self.run.get("inputs", ())))
         with folders.writing(folder, force) as staging:
             for name in TABLES:
                 io.write_csv(getattr(self, name), staging / f"{name}.csv")

@@ -4,7 +4,7 @@ import os
 import shutil
 import tempfile
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -49,6 +49,17 @@ def refuse_to_replace_a_fit(folder: str | os.PathLike[str]) -> None:
         return
     if kind == "deconvolution":
         raise InputError(f"{folder} holds a fit, which this never replaces. Name another folder.")
+
+
+def refuse_to_replace_inputs(folder: str | os.PathLike[str], inputs: Iterable[str]) -> None:
+    """A table of an earlier result can be an input, and --force would delete it."""
+    destination = Path(folder).expanduser().resolve()
+    for name in inputs:
+        path = Path(name).expanduser()
+        if os.path.exists(path) and destination in path.resolve().parents:
+            raise InputError(
+                f"The input {name} would be lost if {folder} were replaced. Name another folder."
+            )
 
 
 def check_destination(folder: str | os.PathLike[str], force: bool) -> Path:

@@ -45,6 +45,13 @@ def of_warnings(cautions: Sequence[Caution]) -> dict[str, list[str]]:
     }
 
 
+def fell_short(run: Record) -> bool:
+    """Whether chains have not converged, or an approximation has failed its own check."""
+    if run["kind"] == "scores":
+        return "rough_intervals" in run["warning_codes"] or fell_short(run["fit"])
+    return not (run["converged"] or run.get("approximation_check", {}).get("passed"))
+
+
 def plain(option: object) -> object:
     """An option as JSON can hold it. A table is only said to be there."""
     if isinstance(option, os.PathLike):

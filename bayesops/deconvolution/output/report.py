@@ -87,6 +87,7 @@ def write_report(
         genes=len(design.genes),
         all_genes=len(profiles) // len(sources),
         sources=sources,
+        types=run.get("reference_types"),
         scatter=posterior["scatter"].to_numpy() if design.has_anchors else None,
         mixtures=[
             (name, records[n * len(sources) : (n + 1) * len(sources)], fit.loc[name])

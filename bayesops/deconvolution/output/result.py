@@ -140,8 +140,12 @@ class Scores:
     def save(self, folder: str | os.PathLike[str], *, force: bool = False) -> None:
         """Write the result to a new folder, which appears whole or not at all.
 
-        With `force`, replace an earlier result, but never files that bayesops did not write.
+        With `force`, replace an earlier result, but never files that bayesops did not write, nor
+        an input of this result. The scores of `apply` never replace a fit.
         """
+        if self.run["kind"] == "scores":
+            folders.refuse_to_replace_a_fit(folder)
+        folders.refuse_to_replace_inputs(folder, (f["path"] for f in self.run.get("inputs", ())))
         with folders.writing(folder, force) as staging:
             self._write(staging)
             record.write_record(self.run, staging)

@@ -42,7 +42,7 @@ def _seconds(cohort: Path, device: str, options: Sequence[str], quiet: bool = Fa
         cwd=cohort,
         stdout=subprocess.DEVNULL if quiet else None,
     )
-    if process.returncode:
+    if process.returncode not in (0, 3):  # a run that has not converged can still be timed
         sys.exit(f"The deconvolution on {device} failed with exit status {process.returncode}.")
     return time.perf_counter() - start
 

@@ -209,8 +209,7 @@ def _content(atlas: Atlas, has_unknown: bool) -> tuple[np.ndarray, np.ndarray]:
     """Each source's mRNA per cell, and the sd of its log. An unknown's is a typical type's."""
     if atlas.unit == "reads":
         return np.ones(len(atlas.content) + has_unknown), np.zeros(len(atlas.content) + has_unknown)
-    prior_sd = priors.LOG_CONTENT_SD if atlas.has_content else priors.UNMEASURED_LOG_CONTENT_SD
-    content, sd = atlas.content, np.hypot(prior_sd, atlas.content_error)
+    content, sd = atlas.content, np.hypot(priors.LOG_CONTENT_SD, atlas.content_error)
     if has_unknown:
         content = np.append(content, np.exp(np.log(content).mean()))
         sd = np.append(sd, priors.UNMEASURED_LOG_CONTENT_SD)
