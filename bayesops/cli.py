@@ -251,6 +251,7 @@ def apply(
 @click.option("--samples-worksheet", "worksheet", metavar="NAME", help="The sheet's worksheet.")
 @click.option("--by", required=True, metavar="COLUMN", help="The groups or the quantity to test.")
 @click.option("--adjust", multiple=True, metavar="COLUMN", help="A covariate. May be repeated.")
+@click.option("--subject", metavar="COLUMN", help="The patient, if some have several samples.")
 @click.option("--baseline", metavar="GROUP", help="[default: the first in alphabetical order]")
 @_output
 @click.option("--force", is_flag=True, help="Replace an earlier comparison in the folder.")
@@ -258,7 +259,8 @@ def apply(
 def compare(result: str, output: str, force: bool, quiet: bool, **options: Any) -> None:
     """Compare groups in composition, and in each source's expression.
 
-    RESULT is the folder that deconvolve or purity wrote.
+    RESULT is the folder that deconvolve or purity wrote. To say what a column of numbers holds,
+    name it as COLUMN:labels or COLUMN:quantity.
     """
     from bayesops import _terminal
 

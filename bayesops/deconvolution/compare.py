@@ -17,7 +17,7 @@ from bayesops.deconvolution.analysis.expression_changes import compare_expressio
 from bayesops.deconvolution.arguments import (
     Sheet,
 )
-from bayesops.deconvolution.inputs.contrasts import Contrasts, make_contrasts
+from bayesops.deconvolution.inputs.contrasts import Contrasts, find_subject, make_contrasts
 from bayesops.deconvolution.output import record
 from bayesops.deconvolution.output.comparison import CALLED_BELOW, UNASSIGNED, Comparison
 from bayesops.deconvolution.output.loading import load
@@ -35,16 +35,23 @@ def _draws(result: Deconvolution, name: str, samples: pd.Index) -> np.ndarray:
 def _table(
     columns: Mapping[str, np.ndarray], contrasts: Contrasts, **axes: list[str]
 ) -> pd.DataFrame:
-    """From arrays (contrasts, *axes). The contrast is named if there are several."""
+    """From arrays (first axis, contrasts, other axes), with the groups' numbers of samples."""
     labels = [contrasts.names, *axes.values()]
     index = pd.MultiIndex.from_product(labels, names=["contrast", *axes])
-    table = pd.DataFrame({name: v.ravel() for name, v in columns.items()}, index).reset_index()
-    table = table[[*axes, *columns, "contrast"]]
-    return table if len(contrasts.names) > 1 else table.drop(columns="contrast")
+    flat = {name: values.swapaxes(0, 1).ravel() for name, values in columns.items()}
+    for name, members in zip(("baseline_n", "group_n"), contrasts.members, strict=True):
+        flat[name] = np.count_nonzero(members, axis=0).repeat(len(index) // len(contrasts.names))
+    table = pd.DataFrame(flat, index).reset_index()
+    table = table[[*axes, *flat, *(["contrast"] if len(contrasts.names) > 1 else [])]]
+    if contrasts.is_grouped:
+        return table
+    # A quantity has no groups, and so one mean and one number of samples.
+    table = table.drop(columns=[name for name in flat if name.startswith("group_")])
+    return table.rename(columns=lambda name: name.removeprefix("baseline_"))
 
 
 def _assigned(q_values: np.ndarray, overall: np.ndarray, sources: list[str]) -> np.ndarray:
-    """(contrasts, genes): in words, the sources in which each gene changed."""
+    """(genes, contrasts): in words, the sources in which each gene changed."""
     words = np.where(overall < CALLED_BELOW, UNASSIGNED, "").astype(object)
     for at in zip(*np.nonzero((q_values < CALLED_BELOW).any(axis=2)), strict=True):
         words[at] = "; ".join(np.array(sources)[q_values[at] < CALLED_BELOW])
@@ -61,7 +68,7 @@ def _warn(
         )
         return [Caution("too_few_samples", words)]
     warnings = []
-    if count := int((assigned == UNASSIGNED).any(axis=0).sum()):
+    if count := int((assigned == UNASSIGNED).any(axis=1).sum()):
         words = (
             f"{count:,} gene(s) changed by more than the composition explains, but the change "
             f"cannot be assigned to one source. They are marked {UNASSIGNED!r} in genes.csv. More "
@@ -87,6 +94,7 @@ def compare(
     *,
     by: str,
     adjust: str | Iterable[str] = (),
+    subject: str | None = None,
     baseline: str | None = None,
     worksheet: str | None = None,
     progressbar: bool = True,
@@ -102,9 +110,14 @@ def compare(
         gap in any of them is left out.
     by
         The column to test. Words, a categorical or two distinct numbers make groups, and each
-        group is compared with the baseline. Other numbers are a quantity.
+        group is compared with the baseline. Other numbers are a quantity, unless the header names
+        labels, as "batch" does. To say which, name any column as "dose:labels" or "dose:quantity".
     adjust
-        Columns to adjust for, such as batch, age, or the patient in a paired design.
+        Columns to adjust for, such as batch or age. One that names the patients is taken as
+        `subject`.
+    subject
+        The column that says whose sample each is, if some patients have several. They get a random
+        effect, for paired, nested and unbalanced designs alike.
     baseline
         The group that the others are compared with. The default is the first in alphabetical
         order, or a categorical's first category.
@@ -120,8 +133,8 @@ def compare(
 
     References
     ----------
-    Li et al. (2019), TOAST, for the regression on fractions times group. Benjamini and Hochberg
-    (1995), for the q-values.
+    Li et al. (2019), TOAST, for the regression on fractions times group. Smyth (2004), for the
+    moderated variances. Benjamini and Hochberg (1995), for the q-values.
 
     Examples
     --------
@@ -129,7 +142,7 @@ def compare(
     >>> counts, samples, truth = bo.datasets.simulate_tumours()
     >>> result = bo.deconvolve(counts, unknown="tumor", markers="human", method="laplace")
     >>> comparison = bo.compare(result, samples, by="treated", adjust="age")
-    >>> list(comparison.composition.columns)
+    >>> list(comparison.composition.columns[:6])
     ['source', 'effect', 'lower', 'upper', 'p_value', 'q_value']
     """
     fitted = result if isinstance(result, Scores | Comparison) else load(result)
@@ -140,12 +153,20 @@ def compare(
         )
     columns = [by, *([adjust] if isinstance(adjust, str) else adjust or ())]
     mixtures = fitted.expression["sample"].to_numpy().tolist()
-    table, sheet, notes = io.read_covariates(samples, columns, mixtures, worksheet=worksheet)
+    table, sheet, notes, unused_subjects = io.read_covariates(
+        samples, columns, mixtures, subject=subject, worksheet=worksheet
+    )
     remarks = list(map(str, notes))
     if len(gaps := table.index[table.isna().any(axis=1)]):
         remarks.append(f"Left out {len(gaps)} mixture(s) with a gap: {listed(gaps)}.")
         _log.warning(remarks[-1])
-    contrasts = make_contrasts(table.drop(gaps), baseline, sheet)
+    table = table.drop(gaps)
+    if subject is not None:
+        subject = table.columns[-1]
+    elif subject := find_subject(table):
+        remarks.append(f"Took {subject!r} as the subject (--subject), with a random effect.")
+        _log.warning(remarks[-1])
+    contrasts = make_contrasts(table, baseline, sheet, subject)
 
     used = contrasts.values.index
     sources, genes = (fitted.expression[axis].to_numpy().tolist() for axis in ("source", "gene"))
@@ -157,8 +178,14 @@ def compare(
             counts, parts.any(axis=2).T, reads, contrasts, advance
         )
     assigned = _assigned(changes.q_value, overall.q_value, sources)
-    symbols = np.tile(io.gene_symbols(genes), (len(contrasts.names), 1))
+    symbols = np.array(io.gene_symbols(genes), object)
     warnings = _warn(reads, sources, contrasts, assigned)
+    if subject is None and unused_subjects:
+        words = (
+            f"Some samples share their {unused_subjects[0]!r}, but all were taken to be "
+            "independent, which can give false calls. Name that column in --subject (subject=)."
+        )
+        warnings.insert(0, Caution("repeated_subjects", words))
 
     of_fit = list(zip(fitted.warning_codes, fitted.warnings, strict=True))
     if not fitted.converged:
@@ -166,11 +193,13 @@ def compare(
     earlier = [Caution(code, f"Of the fit: {words}") for code, words in of_fit]
     files = [] if isinstance(samples, pd.DataFrame) else [sheet]
     files += [] if fitted is result else [str(Path(str(result)).expanduser() / record.NAME)]
-    options = {"by": table.columns[0], "adjust": list(table.columns[1:])}
+    covariates = [column for column in table.columns[1:] if column != subject]
+    options = {"by": table.columns[0], "adjust": covariates, "subject": subject}
     run = record.new_record("comparison", fitted.run["seed"], options, files) | {
         "fit": {key: fitted.run[key] for key in ("seed", "options", "counts_sha256")},
         "contrasts": contrasts.names,
         "groups": list(contrasts.values.cat.categories) if contrasts.is_grouped else None,
+        "subjects": None if subject is None else table[subject].nunique(),
         **{key: fitted.run[key] for key in ("unit", "scale", "convergence")},
         **record.of_warnings(warnings + earlier),
         "notes": remarks,
@@ -179,10 +208,17 @@ def compare(
         _log.warning(warning)
     fractions = fitted.proportions[["sample", "source", "mean", "lower", "upper"]]
     values = contrasts.values.astype(str if contrasts.is_grouped else float).rename("value")
-    of_genes = {"symbol": symbols, **overall._asdict(), "changed_in": assigned}
+    of_sources = compare_composition(proportions, contrasts)
+    of_genes = {
+        "symbol": np.broadcast_to(symbols[:, None], assigned.shape),
+        **overall._asdict(),
+        "changed_in": assigned,
+    }
+    in_sources = changes._asdict()
+    in_sources["symbol"] = np.broadcast_to(symbols[:, None, None], changes.p_value.shape)
     return Comparison(
-        composition=_table(compare_composition(proportions, contrasts), contrasts, source=sources),
-        expression=_table(changes._asdict(), contrasts, gene=genes, source=sources),
+        composition=_table(of_sources, contrasts, source=sources),
+        expression=_table(in_sources, contrasts, gene=genes, source=sources),
         genes=_table(of_genes, contrasts, gene=genes),
         fractions=fractions.join(values, on="sample", how="inner").reset_index(drop=True),
         run=run,

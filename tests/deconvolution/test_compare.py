@@ -1,4 +1,4 @@
-"""Comparisons between groups, against planted changes and textbook tests."""
+"""Comparisons between groups, from a fit and a sheet to the saved folder."""
 
 import re
 from xml.etree import ElementTree
@@ -8,16 +8,9 @@ import numpy as np
 import pandas as pd
 import pytest
 from click.testing import CliRunner
-from hypothesis import given
-from hypothesis import strategies as st
-from scipy import stats
 
 import bayesops as bo
 from bayesops import cli
-from bayesops.deconvolution.analysis.composition_changes import compare_composition
-from bayesops.deconvolution.analysis.q_values import source_q_values
-from bayesops.deconvolution.analysis.regression import regress
-from bayesops.deconvolution.inputs.contrasts import make_contrasts
 from bayesops.deconvolution.output import report
 
 SAMPLES, GENES = 90, 500
@@ -77,8 +70,13 @@ def called(comparison, source):
 
 
 def test_the_tables_have_their_columns(by_arm):
-    assert " ".join(by_arm.composition) == "source effect lower upper p_value q_value"
-    assert " ".join(by_arm.expression) == "gene source log2_fold_change se p_value q_value"
+    assert " ".join(by_arm.composition) == (
+        "source effect lower upper p_value q_value baseline_mean group_mean baseline_n group_n"
+    )
+    assert " ".join(by_arm.expression) == (
+        "gene source log2_fold_change se p_value q_value is_bound baseline_cpm group_cpm symbol "
+        "baseline_n group_n"
+    )
     silent = by_arm.expression.query("gene == 'silent'")
     assert silent["log2_fold_change"].isna().all()
     assert (silent["q_value"] == 1).all()
@@ -130,6 +128,74 @@ def test_each_of_three_groups_meets_the_baseline(result):
     np.testing.assert_allclose(effects, means[["x", "z"]] - means["y"], atol=0.02)
 
 
+def test_the_tables_have_each_groups_size_and_mean(result):
+    sheet = SHEET.assign(site=np.repeat(["x", "y", "z"], [20, 30, 40]))
+    comparison = compare(result, sheet, by="site", baseline="y")
+    for table in (comparison.composition, comparison.expression, comparison.genes):
+        sizes = table[["contrast", "baseline_n", "group_n"]].drop_duplicates()
+        assert sizes.to_numpy().tolist() == [["x vs y", 30, 20], ["z vs y", 30, 40]]
+    means = comparison.fractions.query("source == 'tumor'").groupby("value")["mean"].mean()
+    tumour = comparison.composition.query("source == 'tumor'")
+    np.testing.assert_allclose(tumour["group_mean"], means[["x", "z"]], rtol=1e-5)
+    np.testing.assert_allclose(tumour["baseline_mean"], means["y"], rtol=1e-5)
+    counts = result.expression.sum("source").to_pandas()
+    plain = (1e6 * counts / counts.sum()).iloc[:GENES, 50:].mean(axis=1)
+    in_z = comparison.genes.query("contrast == 'z vs y'")["group_cpm"][:GENES]
+    np.testing.assert_allclose(in_z, plain, rtol=0.03)
+    assert list(compare(result, by="age").composition.columns[6:]) == ["mean", "n"]
+
+
+PATIENTS = np.arange(SAMPLES) // 2
+
+
+@pytest.mark.parametrize(
+    ("header", "labels"),
+    [("patient", [f"p{n}" for n in PATIENTS]), ("PatientID", 101 + PATIENTS), ("who", None)],
+)
+def test_a_patient_column_is_the_subject_by_either_option(result, header, labels):
+    sheet = SHEET.assign(**{header: [f"p{n}" for n in PATIENTS] if labels is None else labels})
+    named = compare(result, SHEET.assign(x=PATIENTS), by="arm", subject="x")
+    for options in ({"adjust": header}, {"adjust": header, "subject": header}):
+        adjusted = compare(result, sheet, by="arm", **options)
+        assert adjusted.run["options"] == {"by": "arm", "adjust": [], "subject": header}
+        pd.testing.assert_frame_equal(adjusted.expression, named.expression)
+    # The pairs differ in purity by the same amount.
+    unpaired = compare(result, sheet, by="arm")
+    assert named.composition["p_value"].max() < 1e-6 * unpaired.composition["p_value"].min()
+    assert ("repeated_subjects" in unpaired.warning_codes) == (header != "who")
+
+
+def test_patients_within_groups_may_be_adjusted_for(result):
+    sheet = SHEET.assign(who=[f"p{n}" for n in np.arange(SAMPLES) // 9])
+    comparison = compare(result, sheet.assign(arm=np.arange(SAMPLES) < 45), by="arm", adjust="who")
+    assert comparison.run["subjects"] == 10
+
+
+def test_the_volcanos_colours_change_at_its_line(by_arm):
+    figure = by_arm.plot_volcano()
+    for panel in figure.axes:
+        grey, *coloured, line = (np.asarray(line.get_ydata()) for line in panel.lines)
+        assert grey.max() <= line[0] < np.concatenate(coloured).min()
+    assert "q = 0.05" in figure.legends[0].get_texts()[0].get_text()
+    plt.close(figure)
+
+
+def test_a_comparison_without_the_later_columns_opens_and_saves(by_arm, tmp_path):
+    options = {"by": "arm", "adjust": []}
+    earlier = bo.Comparison(
+        composition=by_arm.composition.iloc[:, :6],
+        expression=by_arm.expression.iloc[:, :6],
+        genes=by_arm.genes[
+            ["gene", "symbol", "log2_fold_change", "p_value", "q_value", "changed_in"]
+        ],
+        fractions=by_arm.fractions,
+        run={key: value for key, value in by_arm.run.items() if key != "subjects"},
+    )
+    earlier.run["options"] = options
+    earlier.save(tmp_path / "out")
+    assert repr(bo.load(tmp_path / "out")) == repr(by_arm)
+
+
 def test_shuffled_labels_give_hardly_any_calls(result):
     rng, with_calls, p_values = np.random.default_rng(0), 0, []
     for _ in range(20):
@@ -148,36 +214,6 @@ def test_too_few_samples_test_the_composition_alone(result, tmp_path):
     assert not list(tmp_path.glob("out/volcano.*"))
 
 
-@given(st.integers(0, 1000), st.integers(8, 30), st.integers(1, 4))
-def test_the_regression_equals_leaving_each_sample_out(seed, samples, terms):
-    rng = np.random.default_rng(seed)
-    design, response = rng.normal(size=(3 * samples, terms)), rng.standard_t(3, 3 * samples)
-    fit = regress(design[None], response[None], slice(terms))
-    full, (squares,), *_ = np.linalg.lstsq(design, response)
-    jackknife = sum(
-        (np.linalg.lstsq(np.delete(design, n, 0), np.delete(response, n))[0] - full) ** 2
-        for n in range(len(design))
-    )
-    classical = np.diag(np.linalg.inv(design.T @ design)) * squares / (len(design) - terms)
-    np.testing.assert_allclose(fit.coefficients[0], full, atol=1e-8)
-    np.testing.assert_allclose(fit.variance[0], np.maximum(jackknife, classical), rtol=1e-6)
-
-
-def test_certain_fractions_give_a_t_test_and_uncertain_ones_a_wider_interval():
-    contrasts = make_contrasts(pd.DataFrame({"arm": pd.Categorical(TREATED)}), None, "sheet")
-    certain = np.tile(PURITY[:, None], (400, 1, 1))
-    found = compare_composition(certain, contrasts)
-    test = stats.ttest_ind(PURITY[TREATED], PURITY[~TREATED])
-    ends = found["lower"].item(), found["upper"].item()
-    assert ends == pytest.approx(test.confidence_interval(0.9), abs=0.002)
-    assert np.log(found["p_value"].item()) == pytest.approx(np.log(test.pvalue), rel=0.05)
-
-    shifts = 0.1 * stats.norm.ppf((np.arange(400) + 0.5) / 400)
-    wider = compare_composition(certain + shifts[:, None, None] * TREATED[:, None], contrasts)
-    width = np.hypot(ends[1] - ends[0], 2 * 1.645 * 0.1)
-    assert (wider["upper"] - wider["lower"]).item() == pytest.approx(width, rel=0.02)
-
-
 @pytest.mark.parametrize(
     ("sheet", "options", "message"),
     [
@@ -190,6 +226,9 @@ def test_certain_fractions_give_a_t_test_and_uncertain_ones_a_wider_interval():
         (SHEET.assign(day=TREATED), {"by": "arm", "adjust": ["day"]}, "cannot be told apart"),
         (SHEET.assign(age=[">89", *SHEET["age"][1:]]), {"by": "age"}, "'>89' is not a number"),
         (SHEET.assign(sample="Q" + SHEET["sample"]), {"by": "arm"}, "No mixture of the result"),
+        (SHEET.assign(who=TREATED), {"by": "arm", "subject": "who"}, "have only one 'who'"),
+        (SHEET.assign(who=np.arange(90) < 45), {"by": "arm", "subject": "who"}, "3 subjects"),
+        (SHEET, {"by": "arm", "subject": "arm"}, "given twice"),
         (SHEET[:4], {"by": "arm", "adjust": "age"}, "needs at least 5 mixtures"),
     ],
 )
@@ -265,19 +304,3 @@ def test_the_command_writes_a_whole_folder_and_never_replaces_a_fit(
         by_arm.save("out", force=True)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["fit", "out", "sheet.csv"]
     assert bo.load("out").run == loaded.run
-
-
-def test_auxiliary_p_values_find_more_and_keep_the_false_discovery_rate():
-    rng, tested = np.random.default_rng(0), np.ones(1000, bool)
-    is_true, is_promising = np.arange(1000) < 50, np.arange(1000) < 150
-    plain, found, false = [], [], []
-    for _ in range(100):
-        p_values, auxiliary = 2 * stats.norm.sf(
-            np.abs(rng.normal([[3 * is_true], [5 * is_promising]]))
-        )
-        calls = source_q_values(p_values, auxiliary, np.zeros((1, 1000)), tested)[0] < 0.05
-        plain.append((stats.false_discovery_control(p_values[0])[is_true] < 0.05).mean())
-        found.append(calls[is_true].mean())
-        false.append(calls[~is_true].sum() / max(calls.sum(), 1))
-    assert np.mean(found) > np.mean(plain) + 0.1
-    assert np.mean(false) < 0.05

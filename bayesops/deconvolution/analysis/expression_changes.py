@@ -1,148 +1,186 @@
-"""Which genes change, and in which source? A regression of the bulk on fractions times group.
+"""Which genes change, and in which source?
 
-    counts[s, g] / size[s] = sum_j fraction[s, j] * (level[j, g] + change[j, g] * x[s]) + noise
+For one gene, let y[s] = log(count[s] / size[s] + offset). Sample s has the fractions f[s, j] of
+its reads from source j, the tested term x[s] and the covariates z[s]. Two models are fitted:
 
-as in TOAST (Li et al. 2019). A change belongs to a source if it grows with that source's fraction.
-The weights are those of a negative binomial whose mean ignores x, so they cannot favour a finding.
-The errors add the variation between patients to how far the changes would move, to first order,
-under other posterior draws of the fractions.
+    bulk:     y[s] = log(sum_j f[s, j] level[j]) + beta x[s]             + gamma z[s] + noise[s]
+    sources:  y[s] = log(sum_j f[s, j] (level[j] + change[j] x[s]))      + gamma z[s] + noise[s]
+    noise[s] = u[subject of s] + e[s],   u ~ N(0, ratio sigma^2),   e[s] ~ N(0, sigma^2 / weight[s])
+
+The first asks whether the gene changed by more than the composition explains. The second is TOAST's
+(Li et al. 2019), fitted on the log scale: a change belongs to a source if it grows with that
+source's fraction. Given samples enough, gamma is linear in f, so that a covariate may act on each
+source in its own way.
+
+1. The sizes come from the genes that do not change (library_sizes.py).
+2. Both models are fitted by Gauss-Newton (gene_model.py), with `ratio` by REML (noise.py).
+3. An effect's variance is the larger of the model's and a sandwich (regression.py). For a source,
+   it is at least what the slopes of the bulk's model would give (gene_effects.py).
+4. Systematic errors of f would move the effect, which gives a second variance (fraction_errors.py).
+5. The first variance is moderated across genes (moderation.py), and the second is added.
+6. The effect over its error is referred to Student's t. For a source, only that part of the change
+   counts which lies above the noise around zero (fold_changes.py).
+7. The p-values become lists with a false discovery rate (q_values.py).
+
+Shapes have G genes, S samples, J sources, C contrasts and D draws. docs/compare.md has the limits.
 """
 
 from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import exprel, stdtr
+from scipy.special import stdtr
 
-from bayesops.deconvolution.analysis.q_values import (
-    adjusted_p_values,
-    in_any_source,
-    source_q_values,
-)
-from bayesops.deconvolution.analysis.regression import regress
+from bayesops.deconvolution.analysis import q_values
+from bayesops.deconvolution.analysis.fold_changes import FoldChanges, fold_changes, places
+from bayesops.deconvolution.analysis.fraction_errors import systematic_moves
+from bayesops.deconvolution.analysis.gene_effects import Effects, Estimates, estimate, model_terms
+from bayesops.deconvolution.analysis.gene_model import log_offset, log_rates
+from bayesops.deconvolution.analysis.library_sizes import library_sizes
+from bayesops.deconvolution.analysis.moderation import moderate
 from bayesops.deconvolution.inputs.contrasts import Contrasts
-from bayesops.deconvolution.inputs.subsets import evenly_spaced
 
-FRACTION_DRAWS = 64  # they only give a variance, so few will do
 _FEWEST_DEGREES = 3  # with fewer, Student's t has no variance
-_SAMPLES_PER_TERM = 5  # with fewer, a covariate's term for each source would cost too much power
 _LEAST_MEAN_COUNT = 1.0  # fainter genes cannot show a change, and would only add tests
-_SIZE_GENES = 2000  # more add nothing to a median but time
-_BASELINE_STEPS = 25  # a rough baseline will do: it sets weights and sizes
-_LEAST_EXPECTED = 0.2  # of a gene's mean, so that no sample gets nearly all the weight
-_LEAST_DISPERSION = 1e-4  # the moments can come out negative
-_VALUES_AT_ONCE = 1_000_000  # to bound the memory
+_VALUES_AT_ONCE = 500_000  # in a design, to bound the memory
+_LEAST_INDEPENDENT = 0.01  # of the bulk's variance; a source's test can be nearly the same test
 
 
 class Changes(NamedTuple):
-    """Each is (contrasts, genes, sources). An untested one has NaN, and p- and q-values of 1."""
+    """Each is (G, C, J). An untested gene has NaN, no bound, and p- and q-values of 1."""
 
     log2_fold_change: np.ndarray
     se: np.ndarray
     p_value: np.ndarray
     q_value: np.ndarray
+    is_bound: np.ndarray
+    baseline_cpm: np.ndarray  # the source's fitted level; for a quantity, at its mean
+    group_cpm: np.ndarray
 
 
 class Overall(NamedTuple):
-    """Of a change in any source, beyond what the composition explains: (contrasts, genes)."""
+    """Of a change in any source, beyond what the composition explains. Each is (G, C)."""
 
     log2_fold_change: np.ndarray
     p_value: np.ndarray
     q_value: np.ndarray
+    is_bound: np.ndarray
+    baseline_cpm: np.ndarray  # the bulk's plain mean; for a quantity, over all samples
+    group_cpm: np.ndarray
+
+
+class _Tests(NamedTuple):
+    """Each has the shape of the effects."""
+
+    error: np.ndarray
+    degrees: np.ndarray
+
+    def p_value(self, effect: np.ndarray) -> np.ndarray:
+        return 2 * stdtr(self.degrees, -np.abs(effect / self.error))
 
 
 def samples_needed(sources: int, contrasts: Contrasts) -> int:
     return sources * (1 + len(contrasts.names)) + contrasts.adjusted.shape[1] + _FEWEST_DEGREES
 
 
-def _baseline(rates: np.ndarray, fractions: np.ndarray) -> np.ndarray:
-    """(genes, samples): the rates that the composition alone explains, with no negative level."""
-    mean = rates.mean(axis=1, keepdims=True)
-    levels = np.tile(mean, fractions.shape[1])
-    for _ in range(_BASELINE_STEPS):  # multiplicative updates, for noise of constant relative size
-        inverse = 1 / np.maximum(levels @ fractions.T, _LEAST_EXPECTED * mean)
-        levels *= (rates * inverse**2) @ fractions / (inverse @ fractions)
-    return np.maximum(levels @ fractions.T, _LEAST_EXPECTED * mean)
-
-
-def _sizes(counts: np.ndarray, fractions: np.ndarray) -> np.ndarray:
-    """Median ratios, as in DESeq2, so that a few large changes do not shift all other genes."""
-    means, totals = counts.mean(axis=1), counts.sum(axis=0, dtype=float)
-    high = np.flatnonzero(means >= np.quantile(means[means > 0], 0.75))
-    rates = counts[evenly_spaced(high, _SIZE_GENES)] / (sizes := totals / totals.mean())
-    ratios = np.median(rates / _baseline(rates, fractions), axis=0)
-    return sizes * np.where(ratios > 0, ratios, 1)  # a very shallow sample has a median of 0
-
-
-def _fold_changes(
-    level: np.ndarray, change: np.ndarray, error: np.ndarray, contrasts: Contrasts
-) -> tuple[np.ndarray, np.ndarray]:
-    """log2 fold changes and their errors, from changes (genes, contrasts, sources) in the rate.
-
-    A level that is within the noise of zero is raised to that noise. So no source is credited with
-    a change in a gene that it lacks.
-    """
-    if contrasts.is_grouped:
-        before, after = (np.maximum(end, error / 2) for end in (level, level + change))
-        log_ratio = np.log(after / before)
-        between = before * exprel(log_ratio)  # the logarithmic mean of the two
-        return log_ratio / np.log(2), error / between / np.log(2)
-    spread = contrasts.tested.std()
-    change = np.sign(change) * np.minimum(np.abs(change), 2 * np.maximum(level, 0) / spread)
-    level = np.maximum(level, error * spread)
-    return change / level / np.log(2), error / level / np.log(2)
-
-
-def _test_genes(
-    counts: np.ndarray, sizes: np.ndarray, draws: np.ndarray, mean: np.ndarray, contrasts: Contrasts
-) -> np.ndarray:
-    """(4, genes, contrasts, sources + 1): fold change, error, p-value, auxiliary p-value.
-
-    The last column is the overall test. A source's auxiliary p-value tests the part of the overall
-    change that is independent of the source's own test.
-    """
-    (samples, sources), count = mean.shape, len(contrasts.names)
-    rates = counts / sizes
-    expected = _baseline(rates, mean)
-    excess = ((rates / expected - 1) ** 2 - 1 / (sizes * expected)).mean(axis=1, keepdims=True)
-    weight = (expected / sizes + np.maximum(excess, _LEAST_DISPERSION) * expected**2) ** -0.5
-
-    def within_sources(terms: np.ndarray) -> np.ndarray:
-        return weight[:, :, None] * (terms[:, :, None] * mean[:, None]).reshape(samples, -1)
-
-    def in_proportion(terms: np.ndarray) -> np.ndarray:
-        return (weight * expected)[:, :, None] * terms
-
-    # A covariate may act on each source in its own way, if there are samples enough to tell.
-    has_enough_samples = (
-        sources * (1 + count + contrasts.adjusted.shape[1]) * _SAMPLES_PER_TERM <= samples
+def _estimate_in_batches(
+    counts: np.ndarray,
+    sizes: np.ndarray,
+    draws: np.ndarray,
+    contrasts: Contrasts,
+    advance: Callable[[int], None],
+) -> Estimates:
+    """Steps 2 to 4."""
+    fractions, moves = draws.mean(axis=0), systematic_moves(draws, contrasts)
+    terms = model_terms(fractions, contrasts)[1]
+    step, batches = max(_VALUES_AT_ONCE // (terms.added.size + terms.multiplied.size), 1), []
+    for first in range(0, len(counts), step):
+        logs = log_rates(counts[first : first + step], sizes)
+        batches.append(estimate(logs, sizes, fractions, moves, contrasts))
+        advance(first + len(logs))
+    bulk, sources, lower_error, correlation = zip(*batches, strict=True)
+    return Estimates(
+        Effects(*map(np.concatenate, zip(*bulk, strict=True))),
+        Effects(*map(np.concatenate, zip(*sources, strict=True))),
+        np.concatenate(lower_error),
+        np.concatenate(correlation),
     )
-    adjusted = (within_sources if has_enough_samples else in_proportion)(contrasts.adjusted)
-    others = np.concatenate([within_sources(np.ones((samples, 1))), adjusted], axis=2)
-    moves, found, directions = (draws - mean).reshape(len(draws), -1).T, [], []
-    for expand, width in ((within_sources, sources), (in_proportion, 1)):
-        design = np.concatenate([expand(contrasts.tested), others], axis=2)
-        fit = regress(design, weight * rates, slice(count * width))
-        change, level = np.split(fit.coefficients, [count * width, count * width + sources], 1)[:2]
-        change, level = change.reshape(-1, count, width), level[:, None]
-        own = level + contrasts.tested @ change * (expand is within_sources)  # (genes, S, J)
-        # How each draw moves the expected rates, and through them the changes.
-        shifts = np.einsum("gsj,sjd->gsd", own, moves.reshape(samples, sources, -1), optimize=True)
-        from_fractions = ((fit.influence * weight[:, None] @ shifts) ** 2).mean(axis=2)
-        error = np.sqrt(fit.variance + from_fractions).reshape(change.shape) + 1e-12
-        if expand is in_proportion:
-            level = (level @ mean.mean(axis=0) / expected.mean(axis=1)[:, None])[:, :, None]
-        fold, se = _fold_changes(level, change, error, contrasts)
-        found.append([fold, se, 2 * stdtr(fit.degrees, -np.abs(fold / se)), change / error])
-        lengths = np.linalg.norm(fit.influence, axis=2, keepdims=True) + np.finfo(float).tiny
-        directions.append((fit.influence / lengths).reshape(*change.shape, samples))
-    tests = np.concatenate(found, axis=3)
-    scores, correlation = tests[3], (np.concatenate(directions, 2) * directions[1]).sum(axis=3)
-    apart = (scores[..., -1:] - correlation * scores) / np.sqrt(
-        np.maximum(1 - correlation**2, 0.01)
+
+
+def _moderated(effects: Effects, abundance: np.ndarray) -> _Tests:
+    """Step 5, test by test: one may rest on the noise within subjects, another on that between."""
+    noise, degrees = effects.variance / effects.unit_variance, effects.degrees.copy()
+    for c, j in np.ndindex(noise.shape[1:]):
+        noise[:, c, j], degrees[:, c, j] = moderate(noise[:, c, j], degrees[:, c, j], abundance)
+    return _Tests(np.sqrt(noise * effects.unit_variance + effects.from_fractions), degrees)
+
+
+def _source_folds(
+    found: Estimates, error: np.ndarray, offset: float, at: np.ndarray
+) -> FoldChanges:
+    levels = found.sources.before[..., None] + found.sources.effect[..., None] * at - offset
+    # Between subjects a level may be in more doubt than its change within them.
+    return fold_changes(levels, at, noise=np.minimum(found.lower_error, error * at.std()))
+
+
+def _bulk_folds(bulk: Effects, error: np.ndarray, offset: float, at: np.ndarray) -> FoldChanges:
+    """beta compares rates plus the offset, and so would understate a faint gene's change."""
+    levels = bulk.before[..., None] * np.exp(bulk.effect[..., None] * at) - offset
+    return fold_changes(levels, at, noise=offset * error * at.std())
+
+
+def _auxiliary_p_values(found: Estimates, bulk: _Tests, sources: _Tests) -> np.ndarray:
+    """(G, C, J): of that part of the bulk's change which is independent of each source's test."""
+    of_bulk, of_sources = found.bulk.effect / bulk.error, found.sources.effect / sources.error
+    spread = np.sqrt(np.maximum(1 - found.correlation**2, _LEAST_INDEPENDENT))
+    return 2 * stdtr(bulk.degrees, -np.abs(of_bulk - found.correlation * of_sources) / spread)
+
+
+def _test(
+    counts: np.ndarray,
+    is_expressed: np.ndarray,
+    sizes: np.ndarray,
+    found: Estimates,
+    per_million: float,
+    contrasts: Contrasts,
+) -> tuple[Changes, Overall]:
+    """Steps 5 to 7."""
+    rates, offset, at = counts / sizes, log_offset(sizes), places(contrasts)
+    bulk, sources = (_moderated(e, rates.mean(axis=1)) for e in (found.bulk, found.sources))
+    folds = _source_folds(found, sources.error, offset, at)
+    is_tested = np.broadcast_to(is_expressed[:, None], folds.log2.shape)
+    p_values = np.where(is_tested, sources.p_value(folds.possible_change), 1)
+
+    anywhere = q_values.in_any_source(p_values, bulk.p_value(found.bulk.effect)[:, :, 0])
+    q_anywhere = q_values.adjusted_p_values(anywhere)
+    auxiliary, q_sources = _auxiliary_p_values(found, bulk, sources), np.ones_like(p_values)
+    for j, genes in enumerate(is_expressed.T):
+        if genes.any():
+            q_sources[genes, :, j] = q_values.source_q_values(
+                p_values[genes, :, j], auxiliary[genes, :, j], q_anywhere[genes]
+            )
+
+    before = found.sources.before - offset
+    changes = Changes(
+        log2_fold_change=np.where(is_tested, folds.log2, np.nan),
+        se=np.where(is_tested, sources.error * folds.per_change, np.nan),
+        p_value=p_values,
+        q_value=q_sources,
+        is_bound=is_tested & folds.is_bound,
+        baseline_cpm=np.where(is_tested, per_million * before.clip(0), np.nan),
+        group_cpm=np.where(
+            is_tested, per_million * (before + found.sources.effect).clip(0), np.nan
+        ),
     )
-    tests[3] = 2 * stdtr(fit.degrees, -np.abs(apart))
-    return tests
+    in_bulk = _bulk_folds(found.bulk, bulk.error, offset, at)
+    log2, is_bound = in_bulk.log2[:, :, 0], in_bulk.is_bound[:, :, 0]
+    means = contrasts.means(per_million * rates)
+    return changes, Overall(log2, anywhere, q_anywhere, is_bound, *means)
+
+
+def _untested[Table: (Changes, Overall)](table: type[Table], shape: tuple[int, ...]) -> Table:
+    fills = {"p_value": 1.0, "q_value": 1.0, "is_bound": False}
+    return table(*(np.full(shape, fills.get(name, np.nan)) for name in table._fields))
 
 
 def compare_expression(
@@ -152,32 +190,20 @@ def compare_expression(
     contrasts: Contrasts,
     advance: Callable[[int], None],
 ) -> tuple[Changes, Overall]:
-    """From counts (genes, samples), and draws of the read fractions (draws, samples, sources).
+    """From counts (G, S), and draws of the read fractions (D, S, J).
 
-    `is_expressed` (genes, sources) is False where the fit rules a gene out of a source.
+    `is_expressed` (G, J) is False where the fit rules a gene out of a source.
     """
-    mean, (samples, sources) = draws.mean(axis=0), draws.shape[1:]
-    draws = draws[evenly_spaced(np.arange(len(draws)), FRACTION_DRAWS)]
-    has_reads = counts.mean(axis=1) >= _LEAST_MEAN_COUNT
-    has_reads &= samples >= samples_needed(sources, contrasts)
-    found = np.full((4, len(counts), len(contrasts.names), sources + 1), np.nan)
-    sizes, genes = _sizes(counts, mean), np.flatnonzero(has_reads)
-    width = max(FRACTION_DRAWS, samples_needed(sources, contrasts))
-    step = max(_VALUES_AT_ONCE // (samples * width), 1)
-    for first in range(0, len(genes), step):
-        these = genes[first : first + step]
-        found[:, these] = _test_genes(counts[these].astype(float), sizes, draws, mean, contrasts)
-        advance(these[-1])
-
-    is_tested = np.column_stack([is_expressed, has_reads]) & has_reads[:, None]
-    fold, se, *tests = np.where(is_tested, found.transpose(0, 2, 1, 3), np.nan)
-    p_values, auxiliary_p_values = np.nan_to_num(tests, nan=1.0)
-    anywhere = in_any_source(p_values[..., :-1], p_values[..., -1])
-    overall = Overall(fold[..., -1], anywhere, adjusted_p_values(anywhere, has_reads))
-    q_values = [
-        source_q_values(
-            p_values[..., j], auxiliary_p_values[..., j], overall.q_value, is_tested[:, j]
-        )
-        for j in range(sources)
-    ]
-    return Changes(fold[..., :-1], se[..., :-1], p_values[..., :-1], np.stack(q_values, 2)), overall
+    (samples, sources), shape = draws.shape[1:], (len(counts), len(contrasts.names))
+    changes, overall = _untested(Changes, (*shape, sources)), _untested(Overall, shape)
+    genes = np.flatnonzero(counts.mean(axis=1) >= _LEAST_MEAN_COUNT)
+    if samples < samples_needed(sources, contrasts) or not len(genes):
+        return changes, overall
+    totals, counts = counts.sum(axis=0, dtype=float), counts[genes]
+    sizes = library_sizes(counts, totals, draws.mean(axis=0), contrasts)
+    found = _estimate_in_batches(counts, sizes, draws, contrasts, lambda n: advance(genes[n - 1]))
+    per_million = 1e6 / (totals / sizes).mean()
+    tested = _test(counts, is_expressed[genes], sizes, found, per_million, contrasts)
+    for whole, part in zip((*changes, *overall), (*tested[0], *tested[1]), strict=True):
+        whole[genes] = part
+    return changes, overall

@@ -1,4 +1,4 @@
-"""False discovery rates for many genes in several sources. Arrays are (contrasts, genes)."""
+"""False discovery rates for many genes in several sources. Arrays are (genes, contrasts)."""
 
 import numpy as np
 from scipy.stats import false_discovery_control
@@ -8,12 +8,9 @@ _PROMISING_BELOW = 0.05
 _PROMISING_PART = 0.8  # of the allowance for false calls
 
 
-def adjusted_p_values(p_values: np.ndarray, is_tested: np.ndarray) -> np.ndarray:
-    """Benjamini-Hochberg q-values, among the genes that were tested."""
-    q_values = np.ones_like(p_values)
-    tested = p_values[:, is_tested]
-    q_values[:, is_tested] = false_discovery_control(tested, axis=None).reshape(tested.shape)
-    return q_values
+def adjusted_p_values(p_values: np.ndarray) -> np.ndarray:
+    """Benjamini-Hochberg q-values, over the whole array."""
+    return false_discovery_control(p_values, axis=None).reshape(p_values.shape)
 
 
 def in_any_source(of_sources: np.ndarray, overall: np.ndarray) -> np.ndarray:
@@ -25,10 +22,7 @@ def in_any_source(of_sources: np.ndarray, overall: np.ndarray) -> np.ndarray:
 
 
 def source_q_values(
-    p_values: np.ndarray,
-    auxiliary_p_values: np.ndarray,
-    anywhere: np.ndarray,
-    is_tested: np.ndarray,
+    p_values: np.ndarray, auxiliary_p_values: np.ndarray, anywhere: np.ndarray
 ) -> np.ndarray:
     """One source's list, with its own false discovery rate.
 
@@ -37,12 +31,10 @@ def source_q_values(
     mean many chances of a false list. So it holds only genes that changed `anywhere` (q-values),
     and is empty unless one of them passes without weights.
     """
-    plain = np.maximum(adjusted_p_values(p_values, is_tested), anywhere)
-    is_promising = adjusted_p_values(auxiliary_p_values, is_tested) < _PROMISING_BELOW
+    plain = np.maximum(adjusted_p_values(p_values), anywhere)
+    is_promising = adjusted_p_values(auxiliary_p_values) < _PROMISING_BELOW
     if not is_promising.any():
         return plain
-    weights = (
-        1 - _PROMISING_PART + _PROMISING_PART * is_promising / is_promising[:, is_tested].mean()
-    )
-    weighted = adjusted_p_values(np.minimum(p_values / weights, 1), is_tested)
+    weights = 1 - _PROMISING_PART + _PROMISING_PART * is_promising / is_promising.mean()
+    weighted = adjusted_p_values(np.minimum(p_values / weights, 1))
     return np.max([weighted, p_values, anywhere], axis=0).clip(plain.min())

@@ -14,18 +14,18 @@ from bayesops.deconvolution.io._alignment import SAMPLE_RULES
 from bayesops.deconvolution.io._files import TableSource
 from bayesops.deconvolution.io._labels import clean, column_key, match_labels
 from bayesops.deconvolution.io._notes import Note, counted, report
-from bayesops.deconvolution.io._numbers import is_gap, is_number, parse_number
+from bayesops.deconvolution.io._number_columns import LABELS, QUANTITY, NumberColumn, names_subjects
 from bayesops.deconvolution.io._samples import SAMPLE_HEADERS, distinct_rows
 
 # Other marks for a gap among numbers are names of groups: a treatment "none", a receptor "-".
 _NO_GROUP = frozenset(("", "na", "n/a", "n.a.", "nan", "<na>", "null", "#n/a", "?"))
-_FEW_VALUES = 5  # so few distinct numbers may be codes of groups, such as stages
 
 
 class Covariates(NamedTuple):
     table: pd.DataFrame  # by sample; a column is float or categorical, with NaN for a gap
     name: str
     notes: list[Note]
+    unused_subjects: list[str]  # other columns that seem to name patients with several samples
 
 
 def _find(name: str, header: list[str], column: object) -> int:
@@ -41,28 +41,12 @@ def _find(name: str, header: list[str], column: object) -> int:
     return found[0]
 
 
-def _numbers(place: str, cells: dict[int, str], separator: str) -> np.ndarray | None:
-    """The column as numbers, or None if it names groups. `cells` is by line."""
-    bare = {line: cell.removesuffix("%").strip() for line, cell in cells.items()}
-    numeric = {cell for cell in bare.values() if is_number(cell)}
-    words = [line for line, cell in bare.items() if cell not in numeric and not is_gap(cell)]
-    if words and len(numeric) > max(_FEW_VALUES, len({bare[line] for line in words})):
-        raise InputError(
-            f"{place}, line {words[0]}: {cells[words[0]]!r} is not a number, as the others are. "
-            "Write a number, or leave the cell empty."
-        )
-    if words or not numeric:
-        return None
-    readings = {}
-    for mark in ",." if separator == ";" else ".,":  # 1,234 is read as that kind of file has it
-        readings[mark] = [parse_number(cell, mark) for cell in bare.values()]
-    values = next((v for v in readings.values() if None not in v), None)
-    if values is None or np.isinf(np.array(values)).any():
-        raise InputError(
-            f"{place} mixes decimal points and commas, or has an infinite value. Write all its "
-            "numbers like 12.5."
-        )
-    return np.array(values)
+def _with_kind(column: object, header: Sequence[str] = ()) -> tuple[str, str | None]:
+    """`batch:labels` as the column's name and what it holds, unless a header is just that."""
+    name, _, kind = str(column).rpartition(":")
+    if name and kind in (LABELS, QUANTITY) and clean(column) not in header:
+        return name, kind
+    return str(column), None
 
 
 def _groups(column: str, cells: list[str], order: list[str], notes: list[Note]) -> pd.Categorical:
@@ -77,15 +61,26 @@ def _groups(column: str, cells: list[str], order: list[str], notes: list[Note]) 
     return pd.Categorical([usual.get(keys[cell]) for cell in cells], levels)
 
 
+def _has_repeated_labels(cells: list[str]) -> bool:
+    """Two labels are rather groups, as under a header `case`."""
+    labels = [cell for cell in cells if cell.casefold() not in _NO_GROUP]
+    return 2 < len(set(labels)) < len(labels)
+
+
 def read_covariates(
     source: TableSource,
     columns: Sequence[str],
     samples: Sequence[str],
     *,
+    subject: str | None = None,
     worksheet: str | None = None,
 ) -> Covariates:
-    """These columns of a sheet, for those of the `samples` that it lists, in their order."""
-    wanted = [SAMPLE_HEADERS, *([column_key(str(column))] for column in columns)]
+    """These columns of a sheet, for those of the `samples` that it lists, in their order.
+
+    The first is the one to test. `subject` holds labels, and comes last.
+    """
+    columns = [*columns, *([] if subject is None else [subject])]
+    wanted = [SAMPLE_HEADERS, *([column_key(_with_kind(column)[0])] for column in columns)]
     file, header, body = _columns.read_columns(source, "sample", wanted, worksheet)
     name, notes = file.name, file.notes
     sample_at = _columns.find_column(name, header, SAMPLE_HEADERS)
@@ -94,11 +89,16 @@ def read_covariates(
             f"{name} has no column 'sample' among {listed(header, 8)}. Give that header to the "
             "column of sample names."
         )
-    sample_at, places = sample_at or 0, [_find(name, header, column) for column in columns]
+    asked = [_with_kind(column, header) for column in columns]
+    chosen = [(_find(name, header, column), kind) for column, kind in asked]
+    if subject is not None:  # it may be among the covariates too
+        at = chosen[-1][0]
+        chosen = [chosen[0], *(other for other in chosen[1:] if other[0] != at), (at, LABELS)]
+    sample_at, places = sample_at or 0, [at for at, _ in chosen]
     if len({sample_at, *places}) <= len(places):
         raise InputError(
             f"Among {listed(columns)}, a column is given twice, or holds the samples' names. "
-            "Give --by and each --adjust (by=, adjust=) a column of its own."
+            "Give --by, --subject and each --adjust (by=, subject=, adjust=) a column of its own."
         )
     body = distinct_rows(name, body, sample_at, [*places], notes)
     names = [cells[sample_at] for _, cells in body]
@@ -121,21 +121,22 @@ def read_covariates(
     table = pd.DataFrame(index=pd.Index(samples, name="sample")[rows >= 0])
     typed = source.select_dtypes("category") if isinstance(source, pd.DataFrame) else {}
     orders = {clean(c): [clean(level) for level in typed[c].cat.categories] for c in typed}
-    for at in places:
+    for at, kind in chosen:
         column, cells = header[at], {body[row][0]: body[row][1][at] for row in rows[rows >= 0]}
-        place = f"{name}, column {column!r}"
-        values = None if column in orders else _numbers(place, cells, file.separator)
-        distinct = np.empty(0) if values is None else np.unique(values[~np.isnan(values)])
+        values = None
+        if column not in orders or kind == QUANTITY:
+            numbers = NumberColumn(name, column, cells, file.separator)
+            values = numbers.read(kind, at == places[0], notes)
         if values is None:
-            table[column] = _groups(column, list(cells.values()), orders.get(column, []), notes)
-        elif len(distinct) <= 2:
-            labels = {value: f"{value:.15g}" for value in distinct}
-            table[column] = pd.Categorical([labels.get(v) for v in values], list(labels.values()))
-        else:
-            table[column] = values
-            if len(distinct) <= _FEW_VALUES:
-                text = f"Took {column!r} as a quantity. If its numbers name groups, add a letter."
-                notes.append(Note(text))
+            values = _groups(column, list(cells.values()), orders.get(column, []), notes)
+        table[column] = values
     notes = [note.within("Sample sheet: ") for note in notes]
     report(notes)
-    return Covariates(table, name, notes)
+    unused = [
+        column
+        for at, column in enumerate(header)
+        if at not in (sample_at, *places)
+        and names_subjects(column)
+        and _has_repeated_labels([body[row][1][at] for row in rows[rows >= 0]])
+    ]
+    return Covariates(table, name, notes, unused)

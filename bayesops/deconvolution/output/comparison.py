@@ -23,20 +23,24 @@ class Comparison:
     """Tests of one column of the sheet: what `bayesops.compare` returns.
 
     An effect is that of a group over the baseline, or of one unit of a quantity. With more than
-    two groups, the first three tables also have the column `contrast`.
+    two groups, the first three tables also have the column `contrast`. Those three have the
+    groups' numbers of samples, `baseline_n` and `group_n`. For a quantity, one column without a
+    prefix takes the place of each such pair.
 
     Attributes
     ----------
     composition
         For each source: effect (a difference of fractions), lower and upper (a 90% interval),
-        p_value and q_value.
+        p_value, q_value, and the mean fractions baseline_mean and group_mean.
     expression
         For each gene and source: log2_fold_change, se, p_value and q_value. Where a gene was not
-        tested, the first two are NaN and the others are 1.
+        tested, the first two are NaN and the others are 1. Then is_bound, if the true change may be
+        much larger; the source's fitted levels baseline_cpm and group_cpm; and the symbol.
     genes
         For each gene, the test of a change in any source beyond what the composition explains:
-        symbol, log2_fold_change (in the bulk), p_value, q_value and changed_in. That names the
-        sources with q < 0.05, or is "unassigned" if the gene changed and no source can be named.
+        symbol, log2_fold_change (in the bulk), p_value, q_value, is_bound, the bulk's means
+        baseline_cpm and group_cpm, and changed_in. That names the sources with q < 0.05, or is
+        "unassigned" if the gene changed and no source can be named.
     fractions
         The proportions of the mixtures that were compared, with the `value` of the tested column.
     run
@@ -76,6 +80,7 @@ class Comparison:
             added["contrast"] = self.run["contrasts"][0]
         if "gene" in table:
             added["symbol"] = table["gene"].map(self.genes.groupby("gene")["symbol"].first())
+            added["is_bound"] = table.get("is_bound", False)  # format 3 did not save it
         return table.assign(**added)
 
     def _summary(self) -> pd.DataFrame:
@@ -86,8 +91,9 @@ class Comparison:
 
     def __repr__(self) -> str:
         lines, names = [], {"genes": "genes with q < 0.05"}
+        shown = ["source", "effect", "lower", "upper", "p_value", "q_value"]
         for contrast, rows in self._summary().groupby("contrast", sort=False):
-            table = rows.drop(columns=["contrast", "called"]).rename(columns=names)
+            table = rows[[*shown, *names]].rename(columns=names)
             lines.append(f"Change in each source's fraction, {contrast}, with its 90% interval:")
             lines.append(table.to_string(index=False, float_format="{:.3g}".format))
         return "\n".join(lines + [f"Warning: {warning}" for warning in self.warnings])
@@ -104,7 +110,7 @@ class Comparison:
         from bayesops.deconvolution.output import comparison_plots, fraction_plots
 
         if name == "volcano":
-            return comparison_plots.volcano(figure, self._labelled(self.expression))
+            return comparison_plots.volcano(figure, self._labelled(self.expression), CALLED_BELOW)
         values = self._tested_column
         if name == "groups":
             return comparison_plots.groups(figure, self.fractions, values, self.composition)
@@ -124,7 +130,7 @@ class Comparison:
         return self._plot("groups")
 
     def plot_volcano(self) -> "Figure":
-        """Each gene's fold change and p-value within each source."""
+        """Each gene's fold change and q-value within each source."""
         return self._plot("volcano")
 
     def save(self, folder: str | os.PathLike[str], *, force: bool = False) -> None:

@@ -4,13 +4,15 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 from matplotlib.transforms import Bbox
 
 from bayesops.deconvolution.output.figures import colour, panels, text
 
 _MOST_VOLCANOES, _LABELS = 30, 8  # more panels, or more names in one, could not be read
 _LABELS_TRIED = 40  # each try measures its text, which is slow
-_LEAST_P = 1e-300  # gives a p-value of zero a logarithm
+_LEAST_Q = 1e-300  # gives a q-value of zero a logarithm
+_THRESHOLD = {"color": "0.3", "linestyle": "--", "linewidth": 0.8}
 
 
 def groups(
@@ -70,8 +72,22 @@ def _label(panel: Axes, names: list[str], points: np.ndarray) -> None:
             taken.append(box)
 
 
-def volcano(figure: Figure, tests: pd.DataFrame) -> Figure:
-    """A panel for each source and contrast in which genes were tested."""
+def _legend(figure: Figure, threshold: float, has_bounds: bool) -> None:
+    entries = {f"q = {threshold:g}: genes above it are in colour": Line2D([], [], **_THRESHOLD)}
+    if has_bounds:
+        entries["a bound: the true change may be larger"] = Line2D(
+            [], [], color="0.3", marker=">", linestyle="", markersize=5
+        )
+    style = {"frameon": False, "fontsize": "small", "ncols": 2 if len(figure.axes) > 1 else 1}
+    figure.legend(entries.values(), entries.keys(), loc="outside upper center", **style)
+
+
+def volcano(figure: Figure, tests: pd.DataFrame, threshold: float) -> Figure:
+    """A panel for each source and contrast in which genes were tested.
+
+    The height is the q-value, since that decides the colour. Genes have different weights, so the
+    p-values would not be in the same order.
+    """
     table = tests.dropna(subset="log2_fold_change")
     if table.empty:
         raise ValueError("There is nothing to plot: no gene was tested.")
@@ -81,23 +97,31 @@ def volcano(figure: Figure, tests: pd.DataFrame) -> Figure:
     contrasts, sources = (list(tests[column].unique()) for column in ("contrast", "source"))
     grid, labels = panels(figure, len(parts), 3.3, 3 if len(parts) <= 9 else 4), []
     for panel, ((contrast, source), part) in zip(grid, parts, strict=True):
-        part = part.sort_values("p_value", kind="stable")
-        heights = -np.log10(part["p_value"].clip(lower=_LEAST_P))
+        part = part.sort_values(["q_value", "p_value"], kind="stable")
+        heights = -np.log10(part["q_value"].clip(lower=_LEAST_Q))
         points, called = np.column_stack([part["log2_fold_change"], heights]), part["called"]
-        style = {"marker": "o", "linestyle": "", "markeredgewidth": 0, "rasterized": True}
-        panel.plot(*points[~called].T, color="0.75", markersize=2, **style)
+        style = {"linestyle": "", "markeredgewidth": 0, "rasterized": True}
+        panel.plot(*points[~called].T, color="0.75", marker="o", markersize=2, **style)
         shade = colour(sources.index(source), len(sources))
-        panel.plot(*points[called].T, color=shade, markersize=3.5, **style)
+        markers = np.where(part["is_bound"], np.where(points[:, 0] > 0, ">", "<"), "o")
+        for marker, size in (("o", 3.5), (">", 5), ("<", 5)):
+            these = points[called & (markers == marker)]
+            panel.plot(*these.T, color=shade, marker=marker, markersize=size, **style)
+        panel.axhline(-np.log10(threshold), **_THRESHOLD)
         reach = 1.08 * np.abs(points[:, 0]).max() + 1e-6
         title = [text(source), text(contrast)] if len(contrasts) > 1 else [text(source)]
-        panel.set_title("\n".join([*title, f"{called.sum():,} at q < 0.05"]), fontsize="medium")
-        panel.set(xlim=(-reach, reach), ylim=(0, max(1.06 * heights.max(), 5)))
+        panel.set_title(
+            "\n".join([*title, f"{called.sum():,} at q < {threshold:g}"]), fontsize="medium"
+        )
+        top = max(1.06 * heights.max(), 3)
+        panel.set(xlim=(-reach, reach), ylim=(-0.03 * top, top))  # most genes lie at zero
         labels.append(
             (list(part["symbol"][called][:_LABELS_TRIED]), points[called][:_LABELS_TRIED])
         )
     of_what = f", {text(contrasts[0])}" if len(contrasts) == 1 else ""
     figure.supxlabel(f"log2 fold change{of_what}", fontsize="medium")
-    figure.supylabel("\N{MINUS SIGN}log10 p", fontsize="medium")
+    figure.supylabel("\N{MINUS SIGN}log10 q", fontsize="medium")
+    _legend(figure, threshold, (table["called"] & table["is_bound"]).any())
     figure.get_layout_engine().execute(figure)  # overlaps depend on the panels' final sizes
     for panel, (names, points) in zip(grid, labels, strict=True):
         _label(panel, names, points)
