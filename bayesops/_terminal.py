@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from itertools import batched
 from typing import TYPE_CHECKING
 
 from rich import get_console
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from bayesops.deconvolution.output.result import Deconvolution, Scores
 
 _MOST_SAMPLES = 12
+_CELL, _PADDING = len("0.000 (0.000-0.000)"), 2
 
 
 def _plain(label: object, style: str = "") -> Text:
@@ -25,24 +27,36 @@ def _plain(label: object, style: str = "") -> Text:
     return Text(text.encode(encoding, "replace").decode(encoding), style)
 
 
-def _table(proportions: pd.DataFrame, truth: pd.DataFrame | None) -> Table:
+def _table(proportions: pd.DataFrame, truth: pd.DataFrame | None, name_width: int) -> Table:
     sources = proportions["source"].unique()
     table = Table(
-        "sample",
-        *(Column(_plain(name)) for name in sources),
+        Column("sample", width=name_width, overflow="fold"),
+        *(Column(_plain(name), width=_CELL, overflow="fold") for name in sources),
         box=None,
-        title="Mean (90% interval)",
-        title_justify="left",
     )
-    groups = proportions.head(_MOST_SAMPLES * len(sources)).groupby("sample", sort=False)
-    for sample, rows in groups:
+    for sample, rows in proportions.groupby("sample", sort=False):
         cells = [f"{r.mean:.3f} ({r.lower:.3f}-{r.upper:.3f})" for r in rows.itertuples()]
         table.add_row(_plain(sample), *cells)
         if truth is not None:
             table.add_row("  truth", *(f"{truth.loc[sample, s]:.3f}" for s in sources), style="dim")
-    if (more := len(proportions) // len(sources) - _MOST_SAMPLES) > 0:
-        table.add_row(f"and {more} more")
     return table
+
+
+def _print_tables(console: Console, proportions: pd.DataFrame, truth: pd.DataFrame | None) -> None:
+    """As many sources side by side as fit, so that no name or number is cut."""
+    samples = proportions["sample"].unique()
+    shown = proportions[proportions["sample"].isin(samples[:_MOST_SAMPLES])]
+    longest = max(_plain(name).cell_len for name in (*samples[:_MOST_SAMPLES], "  truth"))
+    name_width = min(longest, console.width // 2)
+    across = max((console.width - name_width - _PADDING) // (_CELL + _PADDING), 1)
+    console.print("Mean (90% interval)", style="italic")
+    for number, sources in enumerate(batched(proportions["source"].unique(), across)):
+        if number:
+            console.print()
+        part = shown[shown["source"].isin(sources)]
+        console.print(_table(part, truth, name_width), soft_wrap=False)
+    if (more := len(samples) - _MOST_SAMPLES) > 0:
+        console.print(f" and {more} more")
 
 
 def _coverage(proportions: pd.DataFrame, truth: pd.DataFrame) -> str:
@@ -56,9 +70,11 @@ def show(result: Deconvolution | Scores, output: str, truth: pd.DataFrame | None
     console = Console(soft_wrap=True, highlight=False)
     if not console.is_terminal:
         console.width = 400
+    on_samples = result.run.get("notes_on_samples", [])
     for note in filter(None, [*result.run["notes"], result._font_note]):
-        console.print(_plain(f"Note: {note}", "dim"))
-    console.print(_table(result.proportions, truth), soft_wrap=False)
+        if note not in on_samples:
+            console.print(_plain(f"Note: {note}", "dim"))
+    _print_tables(console, result.proportions, truth)
     if truth is not None:
         console.print(_coverage(result.proportions, truth))
     console.print()
@@ -66,7 +82,7 @@ def show(result: Deconvolution | Scores, output: str, truth: pd.DataFrame | None
     console.print(
         _plain(result.run["convergence"], "green" if result.run.get("converged") else "yellow")
     )
-    for warning in result.warnings:
+    for warning in on_samples + result.warnings:
         console.print(_plain(f"Warning: {warning}", "yellow"))
     start = "report.html" if result.run["kind"] == "deconvolution" else "proportions.csv"
     console.print(_plain(f"Wrote {output}; start with {start}."))

@@ -27,10 +27,12 @@ _INPUT_OPTIONS = (
     *("result", "counts", "sheet", "samples", "reference", "reference_labels", "content"),
     *("markers", "signature", "tx2gene"),
 )
-_OUT_OF_MEMORY = (
-    "The run is out of memory. Give it more, or lower --genes, --draws or --threads. For a large "
-    "cohort, fit a few hundred samples, and score the rest with `bayesops apply`."
-)
+_SAVING_MEMORY = {
+    "deconvolve": ", or lower --genes, --draws or --threads. For a large cohort, fit a few hundred "
+    "samples, and score the rest with `bayesops apply`",
+    "purity": ", or lower --draws or --threads",
+    "apply": ", or lower --chunk-size",
+}
 
 
 type _Command = Callable[..., None]
@@ -68,7 +70,7 @@ _reading = _options(
     click.option("--worksheet", metavar="NAME", help="The worksheet that holds the counts."),
 )
 _reference = _options(
-    click.option("--reference", metavar="FILE", help="Single cells (h5ad), or a signature table."),
+    click.option("--reference", metavar="FILE", help="Single cells, or a signature table."),
     click.option("--cell-type", metavar="COLUMN", help="The cells' column of types."),
     click.option("--donor", metavar="COLUMN", help="The cells' column of donors."),
     click.option(
@@ -77,6 +79,9 @@ _reference = _options(
         help="What the fractions are shares of.  [default: cells, if their mRNA content is known]",
     ),
     click.option("--content", metavar="FILE", help="Each type's relative mRNA content."),
+    click.option(
+        "--reference-labels", metavar="FILE", help="The cells' types, if they are not in an h5ad."
+    ),
     click.option("--reference-layer", metavar="NAME", help="The cells' layer that holds counts."),
     click.option(
         "--reference-decimal", type=click.Choice([".", ","]), help="The signature's decimal mark."
@@ -193,7 +198,8 @@ def deconvolve(counts: tuple[str, ...], **options: Any) -> None:
     mixture. It may add `estimate_<source>` and `known_<source>` fractions. With --reference,
     no sheet is needed, and COUNTS may be in TPM.
     """
-    reading = {name: options.pop(f"reference_{name}") for name in ("layer", "decimal", "worksheet")}
+    names = "labels", "layer", "decimal", "worksheet"
+    reading = {name: options.pop(f"reference_{name}") for name in names}
     if given := _given(reading):
         if options["reference"] is None:
             raise InputError(f"--reference-{next(iter(given))} needs --reference too.")
@@ -304,10 +310,12 @@ def main() -> None:
     signal.signal(signal.SIGTERM, _interrupt)  # so that a half-written folder is removed
     try:
         _commands()
-    except (InputError, bayesops.DeviceError, OSError, MemoryError) as error:
-        click.echo(
-            f"Error: {_OUT_OF_MEMORY if isinstance(error, MemoryError) else error}", err=True
-        )
+    except MemoryError:
+        advice = _SAVING_MEMORY.get("".join(sys.argv[1:2]), "")
+        click.echo(f"Error: The run is out of memory. Give it more{advice}.", err=True)
+        sys.exit(_FAILURE)
+    except (InputError, bayesops.DeviceError, OSError) as error:
+        click.echo(f"Error: {error}", err=True)
         sys.exit(_BAD_INPUT if isinstance(error, InputError) else _FAILURE)
     finally:
         gc.freeze()  # or Python would spend half a second on them as it exits

@@ -29,7 +29,10 @@ from bayesops.deconvolution.output.result import Deconvolution, Scores
 
 _LEAST_GENE_OVERLAP = 0.8  # with fewer, the counts were filtered, or have another kind of id
 _SOUND_R_HAT = 1.05  # looser than a fit's, or some of thousands of samples would fail by chance
-_OF_THE_FIT = ("kind", "seed", "options", "counts_sha256", "converged", "approximation_check")
+_OF_THE_FIT = (
+    *("kind", "seed", "options", "counts_sha256", "reference_types"),
+    *("converged", "approximation_check"),
+)
 _log = logging.getLogger("bayesops.deconvolution")
 
 
@@ -160,7 +163,8 @@ def apply(
         Caution(code, f"Of the earlier fit: {words}")
         for code, words in zip(fitted.warning_codes, fitted.warnings, strict=True)
     ]
-    run = record.new_record("scores", seed, {"chunk_size": chunk_size}, files) | {
+    options = {"chunk_size": chunk_size, "unit": fitted.run["options"].get("unit")}
+    run = record.new_record("scores", seed, options, files) | {
         "fit": {key: fitted.run[key] for key in _OF_THE_FIT if key in fitted.run},
         "unit": fitted.unit,
         "scale": fitted.scale,
@@ -168,6 +172,7 @@ def apply(
         **record.of_warnings(warnings + inherited),
         "similar_sources": groups,
         "notes": list(dict.fromkeys(map(str, notes))),
+        "notes_on_samples": io.notes_on_samples(notes),
     }
     for warning in warnings:
         _log.warning(warning)

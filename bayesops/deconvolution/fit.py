@@ -262,7 +262,7 @@ def deconvolve(
         "reference": record.plain(reference),
         "cell_type": record.plain(cell_type),
         "donor": record.plain(donor),
-        "unit": cohort.atlas.unit if cohort.atlas else "reads",
+        "unit": units.unit_of(cohort),
         "content": record.plain(content),
         "factors": factors,
         "method": method,
@@ -314,7 +314,7 @@ def analyse(
     idata.update(design_group.to_groups(specification))
 
     if inference.divergence is None:
-        verdict = summary.judge_chains(proportions, idata, inference.added)
+        verdict = summary.judge_chains(proportions, idata, inference.added, "signature" not in run)
     else:
         verdict = summary.judge_approximation(inference.divergence, cohort.mixtures)
     run["options"] |= {
@@ -340,6 +340,7 @@ def analyse(
         ),
         "similar_sources": groups,
         "notes": list(map(str, cohort.notes)),
+        "notes_on_samples": io.notes_on_samples(cohort.notes),
     }
     if cohort.reference is not None:
         run["reference_types"] = units.describe_types(cohort.reference)

@@ -62,3 +62,13 @@ def test_vector_files_keep_names_as_text_and_repeat_exactly():
 def test_ids_are_shown_as_symbols():
     assert io.gene_symbols(["ENSG00000141510.17", "Cd3e", "x"]) == ["TP53", "Cd3e", "x"]
     assert io.gene_symbols(["7157", "1277"]) == ["TP53", "COL1A1"]
+
+
+def test_long_names_are_shown_whole():
+    table, _ = proportions(3, 2)
+    names = [f"central memory CD{n}-positive, alpha-beta T cell" for n in (4, 8)]
+    table["source"] = names * 3
+    titles = [panel.get_title() for panel in fraction_plots.intervals(Figure(), table, False).axes]
+    keys = [key.get_text() for key in fraction_plots.stacked_bars(Figure(), table).legends[0].texts]
+    for labels in (titles, sorted(keys)):
+        assert ["".join(label.split()) for label in labels] == [n.replace(" ", "") for n in names]

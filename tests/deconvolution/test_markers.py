@@ -9,6 +9,7 @@ import pytest
 import bayesops as bo
 from bayesops.deconvolution import io
 from bayesops.deconvolution.inputs.cohort import assemble
+from bayesops.deconvolution.inputs.marker_shares import marker_shares
 from bayesops.deconvolution.inputs.markers import MARKER_SETS, built_in_markers
 
 GENES = [f"g{n}" for n in range(400)]
@@ -41,6 +42,14 @@ def purity(result):
 @pytest.fixture(scope="module")
 def result():
     return fit(MARKERS)
+
+
+def test_the_first_shares_do_not_depend_on_the_order_of_samples_or_genes():
+    def shares(counts):
+        return pd.DataFrame(marker_shares(assemble(counts, None, "tumor", MARKERS)), counts.columns)
+
+    shuffled = COUNTS.sample(frac=1, random_state=0).sample(frac=1, axis=1, random_state=0)
+    np.testing.assert_allclose(shares(shuffled).loc[COUNTS.columns], shares(COUNTS), rtol=1e-9)
 
 
 def test_markers_alone_give_the_purity(result):

@@ -140,7 +140,7 @@ def test_any_changed_file_is_refused_by_name(damage, tmp_path):
     result = bo.load(FORMAT_2)
     result.save(tmp_path / "out")
     files = list((tmp_path / "out").iterdir())
-    assert len(files) == 16
+    assert len(files) == 17
     for path in files:
         content = path.read_bytes()
         path.write_bytes(damage(content))

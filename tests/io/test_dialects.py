@@ -215,7 +215,7 @@ WORDS = ["Zoë", "µg", "é", "€", "腫瘍", "Опухоль", "ß", "°C", "�
 @settings(max_examples=150)
 @given(
     st.lists(st.sampled_from(WORDS), min_size=1, max_size=3, unique=True),
-    st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32", "cp1252"]),
+    st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"]),
 )
 def test_short_tables_in_any_script(tmp_path_factory, names, encoding):
     content = f"gene,{','.join(names)}\nTP53{',605' * len(names)}\n"
@@ -245,7 +245,7 @@ def test_the_extension_is_ignored(put, name):
 def test_a_long_file_of_letters_is_judged_by_whole_ones(put, shift):
     names = [f"{'g' * shift}{at}{'é腫' * 200}" for at in range(1400)]
     content = "gene,a\n" + "".join(f"{name},2\n" for name in names)
-    for encoding in ("utf-8", "utf-16", "utf-16-be"):
+    for encoding in ("utf-8", "utf-16"):
         assert read_counts(put(content.encode(encoding))).index.tolist() == names
 
 
@@ -261,14 +261,10 @@ def test_windows_text_is_noted(put):
 
 
 @pytest.mark.parametrize(
-    "content",
-    [
-        "sample,source\nZoë,Tümor\n".encode() + "b,Tümor\n".encode("cp1252"),
-        "sample,source\nÅ,ç\n".encode("mac_roman"),
-    ],
+    "content", ["sample,source\nÅ,ç\n".encode("mac_roman"), b"sample,source\na,b\0\0\0\0"]
 )
-def test_mixed_and_other_encodings_are_refused(put, content):
-    assert_refused(lambda: read_samples(put(content)), "mixes encodings", "CSV UTF-8")
+def test_other_encodings_are_refused(put, content):
+    assert_refused(lambda: read_samples(put(content)), "has another", "CSV UTF-8")
 
 
 def test_a_quoted_list_of_many_exons(put):

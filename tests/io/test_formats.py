@@ -216,18 +216,18 @@ def test_streaming_memory_does_not_follow_the_table(put, monkeypatch):
     monkeypatch.setattr("bayesops.deconvolution.io._matrix._SPOOL_BYTES", 1 << 16)
     genes, samples = 3000, 800
     header = "gene" + "".join(f",s{at}" for at in range(samples))
-    path = put("\n".join([header, *(f"g{at}" + ",3" * samples for at in range(genes))]))
+    path = put("\n".join([header, *(f"g{at}" + ",1" * samples for at in range(genes))]))
     tracemalloc.start()
     total = sum(chunk.to_numpy().sum() for chunk in iter_counts(path, 40))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert total == 3 * genes * samples
+    assert total == genes * samples
     assert peak < 4 * genes * samples / 2
 
 
 def test_importing_the_readers_loads_no_sampler_and_no_format_library():
     heavy = {"pymc", "pytensor", "numba", "scipy"}
-    heavy |= {"anndata", "h5py", "openpyxl", "xopen", "bs4"}
+    heavy |= {"anndata", "h5py", "openpyxl", "xopen", "charset_normalizer"}
     code = f"import sys, bayesops.deconvolution.io; print({heavy} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
 

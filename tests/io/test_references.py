@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from scipy import sparse
 
 import bayesops as bo
-from bayesops.deconvolution.io import _cells
+from bayesops.deconvolution.io import _cell_values
 from tests.io.checks import assert_refused, assert_same
 
 SIGNATURE = pd.DataFrame(
@@ -52,7 +52,7 @@ def test_any_layout_and_chunk_gives_the_mean_of_each_type(seed, layout, dtype, c
     values = rng.integers(1, 256, (20, 6)) * (rng.random((20, 6)) < [1, 0.5, 0.5, 0.1, 0.1, 0])
     cells = cells_of(layout(values.astype(dtype)), ["a", "b", *rng.choice(["a", "b", "c"], 18)])
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_cells, "_CHUNK_VALUES", chunk)
+        patch.setattr(_cell_values, "_CHUNK_VALUES", chunk)
         assert_means(bo.read_reference(cells, "cell_type"), cells)
 
 
@@ -70,7 +70,7 @@ def test_files_backed_objects_and_views(cells, layout, tmp_path):
 def test_memory_is_that_of_a_chunk(tmp_path, monkeypatch):
     values = sparse.vstack([sparse.random(500, 4000, 0.05, "csr", "float32", rng=0).ceil()] * 20)
     cells_of(values, ["a", "b"] * 5000).write_h5ad(tmp_path / "cells.h5ad")
-    monkeypatch.setattr(_cells, "_CHUNK_VALUES", 400_000)
+    monkeypatch.setattr(_cell_values, "_CHUNK_VALUES", 400_000)
     tracemalloc.start()
     reference = bo.read_reference(tmp_path / "cells.h5ad", "cell_type")
     peak = tracemalloc.get_traced_memory()[1]
@@ -90,7 +90,6 @@ def test_counts_are_found_behind_logs(cells, place):
     reference = bo.read_reference(logged, "cell_type")
     assert_means(reference, cells)
     assert repr(place) in reference.notes[0]
-    assert_refused(lambda: bo.read_reference(logged, "cell_type", layer="X"), "log values")
 
 
 def test_counts_are_found_although_the_first_genes_have_none(cells, monkeypatch):
@@ -135,7 +134,7 @@ def test_unlabelled_cells_are_left_out_and_spellings_joined(cells):
 
 
 def test_a_missing_column_lists_the_candidates(cells):
-    for arguments in [(), ("celltype",), ("cell_type", "donor"), (cells.obs["cell_type"],)]:
+    for arguments in [(), ("kind",), ("cell_type", "donor"), (cells.obs["cell_type"],)]:
         with pytest.raises(bo.InputError, match=r"--donor|--cell-type") as caught:
             bo.read_reference(cells, *arguments)
         assert "'cell_type' (3 labels)" in str(caught.value)

@@ -46,8 +46,13 @@ def _slow_variables(posterior: xr.DataTree, names: list[str]) -> list[str]:
     return [n for n in names if (shortfall(*diagnose(posterior[n].to_numpy())) > 1).any()]
 
 
-def judge_chains(proportions: pd.DataFrame, idata: xr.DataTree, added: list[str]) -> Verdict:
-    """`added` names the free variables of `extend=`, which must converge too."""
+def judge_chains(
+    proportions: pd.DataFrame, idata: xr.DataTree, added: list[str], can_be_tuned: bool = True
+) -> Verdict:
+    """`added` names the free variables of `extend=`, which must converge too.
+
+    `can_be_tuned` says whether the command has --target-accept.
+    """
     sample_stats, slow_added = idata["sample_stats"], _slow_variables(idata["posterior"], added)
     r_hat, ess, diverging = proportions["r_hat"], proportions["ess_bulk"], sample_stats["diverging"]
     facts = f"smallest effective sample size {ess.min():.0f}, {int(diverging.sum())} divergences"
@@ -71,7 +76,7 @@ def judge_chains(proportions: pd.DataFrame, idata: xr.DataTree, added: list[str]
             f"{listed(slow['sample'].unique())}. Treat their intervals as rough, or run again "
             f"with --draws {2 * diverging.sizes['draw']} (draws=)."
         )
-    if diverging.any():
+    if diverging.any() and can_be_tuned:
         words += " Against divergences, raise --target-accept (target_accept=) towards 0.99."
     return Verdict(False, words)
 

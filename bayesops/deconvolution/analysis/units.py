@@ -12,8 +12,15 @@ _OF_CELLS = {
 }
 
 
-def describe_unit(cohort: Cohort) -> str:
+def unit_of(cohort: Cohort) -> str:
+    """One of "cells", "reads" and "known", for whatever the sheet's known_ columns measure."""
     if np.isfinite(cohort.known).any():
+        return "known"
+    return cohort.atlas.unit if cohort.atlas else "reads"
+
+
+def describe_unit(cohort: Cohort) -> str:
+    if unit_of(cohort) == "known":
         return "Fractions are in the unit of the known_ columns."
     if cohort.reference is not None and cohort.atlas is not None:
         if (origin := cohort.reference._content_from) is None:

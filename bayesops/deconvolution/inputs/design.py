@@ -54,7 +54,7 @@ def design_of(cohort: Cohort, genes: np.ndarray, marker_share: float = TYPICAL_S
     if (empty := counts.sum(axis=1) == 0).any():
         raise InputError(
             f"The sample {cohort.samples[empty][0]!r} has no reads in the {len(genes)} chosen "
-            "genes. Drop it from the sheet, or raise --genes (n_genes=)."
+            "genes. It is too shallow to fit: leave it out."
         )
     counts, has_markers = counts[order], Evidence.MARKERS in cohort.evidence
     return Design(

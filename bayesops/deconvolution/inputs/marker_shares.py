@@ -67,7 +67,8 @@ def _mean_share(score: np.ndarray, levels: np.ndarray, expected: float) -> float
     """Falling genes are chosen in some mixtures and measured in others, or noise would count."""
     odds = expected / (1 - expected)
     if len(score) >= _FEWEST_MIXTURES and score.std() > 0:
-        falling, fold = np.empty(len(score)), np.arange(len(score)) % _FOLDS
+        # Folds by rank span the scores alike, and do not depend on the samples' order.
+        falling, fold = np.empty(len(score)), score.argsort().argsort() % _FOLDS
         for left_out in range(_FOLDS):
             slopes, errors = _slopes(score[fold != left_out, None], levels[fold != left_out])
             genes = np.argsort(slopes + 2 * errors)[: 1 + int(_FALLING_GENES * len(slopes))]
@@ -88,7 +89,7 @@ def marker_shares(cohort: Cohort, expected: float = TYPICAL_SHARE) -> np.ndarray
         [_score(cohort.counts_of(own, mixtures), totals) for own in markers_of_sources], axis=1
     )
 
-    rows = evenly_spaced(np.arange(len(mixtures)), _MOST_MIXTURES)
+    rows = evenly_spaced(scores.sum(axis=1).argsort(), _MOST_MIXTURES)
     rates = cohort.counts_of(slice(None), mixtures[rows]) / totals[rows, None]
     means = rates.mean(axis=0)
     genes = means > _WELL_EXPRESSED / np.count_nonzero(means)

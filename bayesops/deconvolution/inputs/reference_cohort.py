@@ -16,9 +16,10 @@ from bayesops.deconvolution.arguments import (
 )
 from bayesops.deconvolution.inputs.atlas import Atlas, make_atlas, match_reference
 from bayesops.deconvolution.inputs.cohort import Cohort, Evidence, cohort_from, read_cohort
-from bayesops.deconvolution.inputs.subsets import representative_samples
+from bayesops.deconvolution.inputs.subsets import evenly_spaced, representative_samples
 
 _PER_MILLION = 1e6
+_SAMPLES_TO_JUDGE = 300  # more add nothing to a mean profile but time
 _TOO_SHALLOW = 1e5  # normalised values that add up to less would pass for very noisy counts
 
 
@@ -43,6 +44,14 @@ def exposures(totals: np.ndarray) -> np.ndarray:
     return np.maximum(totals / _PER_MILLION, 1)
 
 
+def _check_scales(table: pd.DataFrame, reference: io.Reference) -> None:
+    rows = io.match_genes(reference.expression.index, table.index)[0]
+    samples = evenly_spaced(table.to_numpy().sum(axis=0, dtype=float).argsort(), _SAMPLES_TO_JUDGE)
+    bulk = table.to_numpy()[:, samples][rows[rows >= 0]]
+    names = str((table.attrs.get("files") or ["The table of counts"])[0]), reference._name
+    io.refuse_microarrays(names, bulk, reference.expression.to_numpy()[rows >= 0])
+
+
 def assemble_with_reference(
     counts: Counts,
     samples: Sheet | None,
@@ -63,6 +72,7 @@ def assemble_with_reference(
     files += reference._files
     cohort = cohort_from(table, sheet, files, unknown, None, 1, reference.types.index)
     atlas = match_reference(reference, table, unit if reference._content_from else "reads", notes)
+    _check_scales(table, reference)
     notes = [*cohort.notes, *reference.notes, *notes]
     return replace(cohort, atlas=atlas, reference=reference, notes=tuple(notes))
 

@@ -103,7 +103,7 @@ def align_samples(counts: pd.DataFrame, sheet: SampleSheet) -> tuple[pd.DataFram
         )
     if unused:
         text = f"The sheet names {len(wanted):,} of the {counts.shape[1]:,} samples in the counts."
-        notes.append(Note(f"{text} Left out {listed(unused)}."))
+        notes.append(Note(f"{text} Left out {listed(unused)}.", "samples"))
 
     in_order = np.array_equal(positions, np.arange(counts.shape[1]))
     aligned = counts.copy(deep=False) if in_order else counts.take(positions, axis=1)

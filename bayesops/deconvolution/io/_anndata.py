@@ -1,4 +1,4 @@
-"""Counts in an AnnData, or in its h5ad file."""
+"""Counts in an AnnData, or in its h5ad file. A 10x HDF5 file is read as one."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -10,7 +10,7 @@ import pandas as pd
 
 from bayesops import InputError
 from bayesops._toolkit import listed
-from bayesops.deconvolution.io import _limits
+from bayesops.deconvolution.io import _limits, _tenx
 from bayesops.deconvolution.io._files import damage_reported
 from bayesops.deconvolution.io._labels import column_key
 from bayesops.deconvolution.io._matrix import Matrix, Options, Store, check_array, from_array, spans
@@ -27,6 +27,11 @@ if TYPE_CHECKING:
     type Values = np.ndarray | sparray | Dataset | CSRDataset | CSCDataset  # samples x genes
 
 _COUNT_LAYERS = ("counts", "count", "rawcounts", "raw")
+_GENE_COLUMNS = (  # of var, with stable ids before symbols
+    *("featureid", "geneids", "geneid", "ensemblid", "featurename", "genename", "genenames"),
+    *("genesymbols", "genesymbol", "symbol", "features", "gene", "genes", "index"),
+)
+_MOST_GENES = 100_000  # more than an annotation has, and less than Entrez ids reach
 _VALUES_TO_JUDGE = 10_000  # not counting zeros: enough to meet a fraction without reading an atlas
 
 
@@ -53,6 +58,28 @@ def _elements(
         raise InputError(f"{name} holds no values, in X, raw or a layer. Put the counts in X.")
     usual = [layer for key in _COUNT_LAYERS for layer in layers if column_key(layer) == key]
     return Elements(name, choices, usual, obs, lambda key: var(key == "raw" and key not in layers))
+
+
+def elements_from(name: str, values: "Values", obs: pd.DataFrame, var: pd.DataFrame) -> Elements:
+    return _elements(name, {"X": values}, {}, lambda: obs, lambda _: var)
+
+
+def gene_ids(name: str, var: pd.DataFrame, notes: list[Note]) -> list[str]:
+    """The index, unless it numbers the rows. Once genes are filtered, those pass for Entrez ids."""
+    labels = as_labels(var.index)
+    if not all(label.isdecimal() and int(label) < _MOST_GENES for label in labels):
+        return labels
+    columns = {column_key(str(column)): column for column in var}
+    if column := next((columns[key] for key in _GENE_COLUMNS if key in columns), None):
+        notes.append(Note(f"The genes are only numbered, so their ids are from var[{column!r}]."))
+        return as_labels(var[column])
+    texts = var.select_dtypes(exclude=["number", "bool"])
+    if distinct := [column for column in texts if 2 * texts[column].nunique() > len(var)]:
+        raise InputError(
+            f"{name} only numbers its genes, and its var has {listed(distinct)}. Put the column "
+            "of gene ids in var_names, or rename it to 'gene_ids'."
+        )
+    return labels
 
 
 def is_anndata(source: object) -> bool:
@@ -92,11 +119,12 @@ def open_h5ad(path: Path) -> Iterator[Elements]:
 
     fix = "Copy it again, or if it is very old, save it with a current anndata."
     with damage_reported(path, "h5ad file", fix), h5py.File(path, "r") as file:
+        if len(groups := _tenx.matrix_groups(file)) == 1:
+            yield elements_from(str(path), *_tenx.read_group(groups[0]))
+            return
         if "obs" not in file or "var" not in file:
-            raise InputError(
-                f"{path} is HDF5 but not h5ad. For kallisto, name abundance.tsv; otherwise "
-                "export the counts as CSV, mtx or h5ad."
-            )
+            advice = "Name abundance.tsv" if "est_counts" in file else "Export it as CSV or mtx"
+            raise InputError(f"{path} is HDF5, but not h5ad or a 10x matrix. {advice} instead.")
         yield _elements(
             str(path),
             {"X": array("X"), "raw": array("raw/X")},
@@ -126,7 +154,8 @@ def _read(elements: Elements, options: Options) -> Matrix:
     values = choices.pop(chosen)
     check_array(name, values)
     obs, var = elements.obs(), elements.var(chosen)
-    genes, samples = as_labels(var.index), as_labels(obs.index)
+    notes: list[Note] = []
+    genes, samples = gene_ids(name, var, notes), as_labels(obs.index)
     if values.shape != (len(samples), len(genes)):
         raise ValueError(f"{len(samples)} x {len(genes)} names for the shape {values.shape}")
     if hasattr(values, "T"):  # in memory
@@ -140,6 +169,7 @@ def _read(elements: Elements, options: Options) -> Matrix:
         if not is_by_gene(values):
             matrix.transpose()
 
+    matrix.notes += notes
     if "feature_types" in var:
         matrix.not_genes = other_features(as_labels(var["feature_types"]))
     if options.layer is None and chosen != "X":
@@ -162,6 +192,8 @@ def stored_blocks(values: "Values", size: int) -> Iterator[tuple[int, "np.ndarra
 
     `size` counts the zeros too, so it bounds even a block that has none.
     """
+    if hasattr(values, "tocsr") and getattr(values, "format", "") not in ("csr", "csc"):
+        values = values.tocsr()  # the others cannot be sliced
     rows, width = values.shape[::-1] if is_by_gene(values) else values.shape
     for span in spans(rows, size // max(width, 1)):
         block = values[:, span].T if is_by_gene(values) else values[span]

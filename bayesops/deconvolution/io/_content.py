@@ -29,13 +29,15 @@ def with_content(reference: Reference, source: ContentSource) -> Reference:
         source = pd.DataFrame(list(source.items()), columns=["source", "content"])
     table, header, body = _columns.read_columns(source, "content", [_TYPE, _CONTENT])
     name = table.name
-    if len(header) == 2 and is_number(header[1]):  # no header, but the first type
+    if len(header) == 2 and header[0] and is_number(header[1]):  # no header, but the first type
         header, body = ["source", "content"], [(1, header), *body]
     rows = _types_and_values(name, header, body)
     mark, notes = find_decimal_mark(name, ((n, 0, row[1]) for n, row in rows), table.separator)
 
     given: dict[str, float] = {}
     for line, (label, cell) in rows:
+        if not label:
+            raise InputError(f"{name}, line {line}: the type is missing. Fill it in.")
         value = parse_number(cell, mark)
         if value is None or not 0 < value < math.inf:
             raise InputError(

@@ -225,4 +225,4 @@ def _choose_strand(matrix: Matrix, strand: str) -> None:
         look = suited if suited == "unstranded" else f"{suited}-stranded"
         advice = f"Consider --strand {suited} (strand={suited!r})."
         text = f"Used the {strand} counts, but the library looks {look}. {advice}"
-        matrix.notes.append(Note(text))
+        matrix.notes.append(Note(text, "samples"))

@@ -1,6 +1,6 @@
 """Open a file by what it holds, whatever it is called: compression, format and encoding."""
 
-import json
+import math
 import os
 import zipfile
 from collections.abc import Iterator
@@ -28,6 +28,10 @@ _FOREIGN = {
     b"<html": "a web page, as a failed download leaves. Download the table again",
     b"version https://git-lfs": "a Git LFS pointer. Fetch its content with `git lfs pull`",
 }
+# In order of preference. The library's own goes by statistics, and takes short UTF-8 for cp1252.
+_ENCODINGS = ["utf_32", "utf_16", "utf_8", "cp1252"]
+# How Windows-1252 shows the byte-order mark of a file that is damaged further on.
+_GARBLED_MARKS = ("ÿþ", "þÿ", "ï»¿")
 _WINDOWS = Note("The text is not UTF-8, so it was read as Windows-1252.")
 
 
@@ -131,7 +135,7 @@ class TextFile:
         self.notes: list[Note] = []
         with open_bytes(path) as (stream, file):
             self.n_lines, sample, end = _limits.scan_text(path, stream, file, max_bytes, max_lines)
-        self._encoding = _encoding(path, sample, is_cut=sample is not end)
+        self._encoding = _encoding(path, sample)
         if self._encoding == "cp1252":
             self.notes.append(_WINDOWS)
         if end.rstrip(b"\0")[-1:].isdigit():
@@ -139,37 +143,28 @@ class TextFile:
             self.notes.append(Note(text))
 
     def lines(self) -> Iterator[str]:
-        """The lines without their ends."""
+        """The lines without their ends, and without NULs, which are no part of any text."""
         with open_bytes(self.path) as (stream, _):
             try:
                 for line in TextIOWrapper(stream, self._encoding):
-                    yield line.rstrip("\n").removeprefix("\ufeff")
+                    if "\0\0" in line or line.startswith(_GARBLED_MARKS):
+                        raise _not_text(self.path)
+                    yield line.replace("\0", "").rstrip("\n").removeprefix("\ufeff")
             except UnicodeDecodeError as error:
                 raise _not_text(self.path) from error
 
 
 def _not_text(path: Path) -> InputError:
     return InputError(
-        f"{path} is not UTF-8, UTF-16 or Windows-1252 text throughout: it mixes encodings, has "
-        'another, or is truncated or binary. Check its letters, and save it as "CSV UTF-8".'
+        f"{path} is not UTF-8, UTF-16 or Windows-1252 text throughout: it mixes encodings, "
+        'has another, or is truncated or binary. Check its letters, and save it as "CSV UTF-8".'
     )
 
 
-def _encoding(path: Path, sample: bytes, is_cut: bool) -> str:
-    # It takes the first candidate that decodes. Detectors that go by statistics take short tables
-    # of UTF-8 for Windows-1252.
-    from bs4 import UnicodeDammit
+def _encoding(path: Path, sample: bytes) -> str:
+    from charset_normalizer import from_bytes
 
-    if is_cut:  # inside a letter, perhaps, which would rule out the right encoding
-        sample = sample[: next((n for n in range(len(sample), 0, -4) if sample[n - 1] < 128), 0)]
-    # Latin-1 decodes anything, which keeps the library from going on to guess.
-    candidates = [json.detect_encoding(sample), "cp1252", "latin-1"]
-    encoding = UnicodeDammit(sample, user_encodings=candidates).original_encoding or "utf-8"
-    if encoding == "latin-1" or (encoding == "cp1252" and _holds_unicode(sample)):
+    matches = from_bytes(sample, threshold=math.inf, cp_isolation=_ENCODINGS)
+    if not (names := [name for match in matches for name in match.could_be_from_charset]):
         raise _not_text(path)
-    return encoding
-
-
-def _holds_unicode(sample: bytes) -> bool:
-    """Whether any of it is UTF-16 or UTF-8, which Windows-1252 would garble without an error."""
-    return b"\0" in sample or not sample.decode(errors="ignore").isascii()
+    return min(names, key=_ENCODINGS.index)

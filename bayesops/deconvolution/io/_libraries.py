@@ -131,7 +131,8 @@ def _total_columns(
     for at in columns[derived] if len(parts) > 1 else ():
         label, ratio = samples[at], summary.totals[at] / summary.totals[parts].sum()
         if abs(ratio * len(parts) - 1) <= _ROUNDING and len(sums) >= _FEWEST_GENES_TO_COMPARE:
-            notes.append(Note(f"Kept the column {label!r}, though it is the mean of the others."))
+            text = f"Kept the column {label!r}, though it is the mean of the others."
+            notes.append(Note(text, "samples"))
         adds_up = abs(ratio - 1) <= _ROUNDING and label not in named_totals
         if adds_up and _is_total(label, "column", excerpt[:, at], sums, len(parts), notes):
             text = f"Left out the column {label!r}, the sum of the others."
@@ -152,5 +153,7 @@ def _is_total(
     if not may_be_id(label) or (digits >= 6 and n_parts * len(values) >= 20):
         return True
     text = f"Kept the {noun} {label!r}, though it is the sum of the others."
-    notes.append(Note(f"{text} Delete it if it is a total."))
+    notes.append(
+        Note(f"{text} Delete it if it is a total.", "samples" if noun == "column" else "remark")
+    )
     return False

@@ -95,4 +95,6 @@ def scan_text(
                     f"{name} has far more than the limit of {MAX_CELLS:,} values, to judge by its "
                     f"start. {_KEEP_LESS}"
                 )
+    if sample is not last:  # cut where no letter is split
+        sample = sample[: next((n for n in range(len(sample), 0, -4) if sample[n - 1] < 128), 0)]
     return lines + 1, sample, last

@@ -4,6 +4,7 @@ import csv
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
 
 from bayesops import InputError
 from bayesops.deconvolution.io import _limits
@@ -12,14 +13,33 @@ from bayesops.deconvolution.io._labels import clean
 from bayesops.deconvolution.io._matrix import TRANSPOSED, Matrix, from_array
 from bayesops.deconvolution.io._notes import Note
 
+if TYPE_CHECKING:
+    import numpy as np
+    from scipy.sparse import sparray
+
+
+class Sparse(NamedTuple):
+    values: "np.ndarray | sparray"  # genes x samples
+    genes: list[str]
+    samples: list[str]
+    feature_types: list[str]  # empty texts, unless Cell Ranger wrote it
+    notes: list[Note]
+
 
 def read_mtx(path: Path) -> Matrix:
+    found = read_sparse(path, stays_sparse=False)
+    matrix = from_array(str(path), found.values, found.genes, found.samples)
+    matrix.not_genes, matrix.notes = other_features(found.feature_types), found.notes
+    return matrix
+
+
+def read_sparse(path: Path, stays_sparse: bool = True) -> Sparse:
     from scipy.io import mminfo, mmread
 
     name = str(path)
     with damage_reported(name, "Matrix Market file"):
         rows, columns, entries, *_ = mminfo(path)
-        _limits.check_shape(name, rows, columns)
+        _limits.check_shape(name, *((max(rows, columns), 1) if stays_sparse else (rows, columns)))
         text = TextFile(path, _limits.MAX_TEXT_BYTES, _limits.MAX_CELLS)
         if entries > 2 * text.n_lines:  # a symmetric array stores half
             raise ValueError(f"it states {entries:,} values and has {text.n_lines:,} lines")
@@ -37,10 +57,8 @@ def read_mtx(path: Path) -> Matrix:
         values = values.T
         notes.append(TRANSPOSED)
     gene_ids, sample_names = ([clean(row[0]) for row in table] for table in (genes, samples))
-    matrix = from_array(name, values, gene_ids, sample_names)
-    matrix.not_genes = other_features(["".join(row[2:3]).strip() for row in genes])
-    matrix.notes = text.notes + notes
-    return matrix
+    feature_types = ["".join(row[2:3]).strip() for row in genes]
+    return Sparse(values, gene_ids, sample_names, feature_types, text.notes + notes)
 
 
 def other_features(types: Sequence[str]) -> list[int]:

@@ -15,6 +15,7 @@ Kind = Literal[
     "total_column",  # its labels are the column, and then those that it adds up
     "named_total",
     "unlike_library",
+    "samples",  # any other doubt about samples, or that some were left out
 ]
 
 
@@ -36,6 +37,11 @@ class Note(str):
 def of_kind(notes: Iterable[str], *kinds: Kind) -> list[Note]:
     """The notes of those kinds. A caller's `attrs` may hold plain strings too."""
     return [note for note in notes if isinstance(note, Note) and note.kind in kinds]
+
+
+def notes_on_samples(notes: Iterable[str]) -> list[str]:
+    """Those that a reader of the results must not miss: samples that are absent or doubtful."""
+    return [*map(str, of_kind(notes, "samples", "empty_samples", "total_column", "unlike_library"))]
 
 
 def left_out(labels: list[str], noun: str, why: str) -> list[Note]:

@@ -13,10 +13,13 @@ from bayesops.deconvolution.io._notes import Note, left_out
 _PACKED = r"(\.(gz|bz2|xz|zst|zip))?$"
 # A pipeline leaves many tables per sample. The first of these patterns to occur is the counts.
 _PIPELINE_FILES = (
-    *(r"ReadsPerGene\.out\.tab", r"star_gene_counts\.tsv", r"quant\.sf", r"quant\.genes\.sf"),
+    *(r"ReadsPerGene\.out\.tab", r"star_gene_counts\.tsv", r"quant\.genes\.sf", r"quant\.sf"),
     *(r"^abundance\.tsv", r"genes\.results", r"isoforms\.results", r"gene_reads\.gct", r"\.mtx"),
+    r"_bc_matri\w+\.h5",
 )
 _TRANSCRIPT_FILES = (r"quant\.sf", r"^abundance\.tsv", r"isoforms\.results")
+# Beside its filtered matrix, Cell Ranger leaves one that also has the empty droplets.
+_UNFILTERED = re.compile(r"raw_(feature|gene|probe)_bc_matri")
 _TABLES = r"\.(csv|tsv|txt|tab|xlsx|gct|sf|counts?|htseq|out|h5ad|featurecounts)"
 _NOT_COUNTS = re.compile(
     r"(?i)^(readme|manifest|annotations|md5|log\.|tx2gene|markers\.|truth\.|samples\.|coldata\.)"
@@ -48,6 +51,8 @@ def find_count_files(folder: Path, transcripts: bool) -> tuple[list[Path], list[
                 f"{folder} holds more than {_limits.MAX_FILES:,} files, the limit. "
                 "Name a folder that holds only the counts."
             )
+    if any(re.search(r"filtered_\w+_bc_matri", str(file.relative_to(folder))) for file in files):
+        files = [file for file in files if not _UNFILTERED.search(str(file.relative_to(folder)))]
     files.sort()
 
     def matching(pattern: str) -> list[Path]:
@@ -64,7 +69,9 @@ def find_count_files(folder: Path, transcripts: bool) -> tuple[list[Path], list[
             "Name the files themselves."
         )
     others = [str(file.relative_to(folder)) for file in sorted(set(tables) - set(chosen))]
-    return chosen, [] if ".mtx" in chosen[0].name else left_out(others, "file", f"in {folder}")
+    return chosen, [] if {".mtx", ".h5"} & {*chosen[0].suffixes} else left_out(
+        others, "file", f"in {folder}"
+    )
 
 
 def names_from_paths(paths: Sequence[Path]) -> list[str]:

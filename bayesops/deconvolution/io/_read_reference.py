@@ -1,8 +1,10 @@
 """Read a reference: annotated single cells, or a signature table."""
 
+import os
 import re
 from contextlib import closing
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -12,6 +14,7 @@ from bayesops import InputError
 from bayesops._toolkit import listed
 from bayesops.deconvolution.io import _files
 from bayesops.deconvolution.io._anndata import elements_of, is_anndata, open_h5ad
+from bayesops.deconvolution.io._cell_labels import LabelSource, open_cell_table
 from bayesops.deconvolution.io._cells import read_cells
 from bayesops.deconvolution.io._files import TableSource
 from bayesops.deconvolution.io._formats import read_file, refuse_unused
@@ -21,18 +24,17 @@ from bayesops.deconvolution.io._labels import source_key
 from bayesops.deconvolution.io._libraries import drop_totals
 from bayesops.deconvolution.io._matrix import Matrix, Options
 from bayesops.deconvolution.io._notes import Note, counted, of_kind, report
+from bayesops.deconvolution.io._paths import find_count_files
 from bayesops.deconvolution.io._reference import MOST_TYPES, Reference, reference_from_signature
-from bayesops.deconvolution.io._values import LARGEST_LOG
+from bayesops.deconvolution.io._scales import refuse_logged_signature
 
 if TYPE_CHECKING:
     from anndata import AnnData
 
 type ReferenceSource = TableSource | AnnData | Reference
 
-_LOG_RANGE = (2, LARGEST_LOG)  # of a table's largest value; below it lie shares of one
-# Expression is skewed, and its logarithm is not: the largest value over the mean tells them apart.
-_SKEW_OF_LOGS, _SKEW_OF_EXPRESSION = 8, 50
-_FEWEST_GENES_TO_JUDGE = 50  # the largest of n values is at most n times their mean
+_LABELS = "--reference-labels (labels= of read_reference)"
+_KEYWORDS = re.compile(r"\(((?:layer|worksheet|decimal)=[^)]*)\)")
 _OPTIONS = re.compile(r"--(layer|worksheet|decimal)\b")
 
 
@@ -41,6 +43,7 @@ def read_reference(
     cell_type: str | None = None,
     donor: str | None = None,
     *,
+    labels: LabelSource | None = None,
     layer: str | None = None,
     decimal: str | None = None,
     worksheet: str | None = None,
@@ -50,18 +53,22 @@ def read_reference(
     Parameters
     ----------
     source
-        An h5ad file or an AnnData of single cells' counts. Or a signature, genes x types, as a
+        An h5ad file or an AnnData of single cells. With `labels`, also a 10x `.h5`, a Matrix Market
+        file or its folder, or a table of genes x cells. Or a signature, genes x types, as a
         DataFrame or any table that `read_counts` takes: mean expression, not on a log scale.
     cell_type
-        For cells, the column of `obs` that holds their types.
+        For cells, the column of `obs` or of `labels` that holds their types.
     donor
         For cells, the column that holds their donors, if there is one.
+    labels
+        A file, DataFrame or Series with the cells' names and their types, in place of `obs`. If
+        it has no other column, `cell_type` may be left out.
     layer
         For cells, the layer that holds the counts, or "X" or "raw". By default it is the first of
-        these that holds whole numbers: a layer called "counts", X, and raw. If none does and one
-        other layer does, that layer is used.
+        these that holds whole numbers: a layer called "counts", X, and raw. Counts are recovered
+        from cells that were scaled, or scaled and logged.
     decimal, worksheet
-        For a signature, as in `read_counts`.
+        For a table, as in `read_counts`.
 
     Returns
     -------
@@ -91,7 +98,8 @@ def read_reference(
     ['T cell', 'monocyte']
     """
     if isinstance(source, Reference):
-        if any(option is not None for option in (cell_type, donor, layer, decimal, worksheet)):
+        given = cell_type, donor, labels, layer, decimal, worksheet
+        if any(option is not None for option in given):
             raise InputError("That reference has been read already. Leave out its options.")
         return source
     if decimal not in (None, ".", ","):
@@ -100,42 +108,66 @@ def read_reference(
         layer=layer, allow_normalized=True, decimal=decimal, worksheet=worksheet, column_noun="type"
     )
     try:
-        reference = _read(source, cell_type, donor, options)
+        reference = _read(source, labels, cell_type, donor, options)
     except InputError as error:  # the readers name the options of the counts
-        raise InputError(_OPTIONS.sub(r"--reference-\1", str(error))) from error.__cause__
+        message = _KEYWORDS.sub(r"(\1 of read_reference)", str(error))
+        raise InputError(_OPTIONS.sub(r"--reference-\1", message)) from error.__cause__
     notes = tuple(f"The reference: {note}" for note in dict.fromkeys(reference.notes))
     report(notes)
     return replace(reference, notes=notes)
 
 
+def _file_of(source: ReferenceSource, labels: LabelSource | None) -> Path:
+    """In a folder, that is the matrix that Cell Ranger or the recipe for Seurat wrote."""
+    path = _files.as_path(source, "the reference")
+    if not path.is_dir():
+        return path
+    found = [] if labels is None else find_count_files(path, transcripts=False)[0]
+    if len(found) != 1:
+        raise InputError(
+            f"{path} is a folder. If it holds one matrix of cells, give their types with "
+            f"{_LABELS}. Otherwise name one file in it, or load it with anndata and save it by "
+            "`write_h5ad`."
+        )
+    return found[0]
+
+
 def _read(
-    source: ReferenceSource, cell_type: str | None, donor: str | None, options: Options
+    source: ReferenceSource,
+    labels: LabelSource | None,
+    cell_type: str | None,
+    donor: str | None,
+    options: Options,
 ) -> Reference:
+    notes: list[Note] = []
+    files = [os.fspath(labels)] if isinstance(labels, str | os.PathLike) else []
     if is_anndata(source):
         refuse_unused("an AnnData", "hdf5", options)
-        return read_cells(elements_of(source), cell_type, donor, options.layer)
-    path = None if isinstance(source, pd.DataFrame) else _files.as_path(source, "the reference")
-    name = "the signature" if path is None else str(path)
-    if path is not None and path.is_dir():  # such as a Zarr store, or Cell Ranger's output
-        raise InputError(
-            f"{path} is a folder, and a reference is one file. For single cells, load them with "
-            "anndata or Scanpy, and save them with their types by `write_h5ad`."
-        )
-    if path is not None and _files.kind_of(path) == "hdf5":
+        reference = read_cells(elements_of(source), labels, cell_type, donor, options.layer, notes)
+        return replace(reference, _files=tuple(files))
+    table = source if isinstance(source, pd.DataFrame) else _file_of(source, labels)
+    name = str(table) if isinstance(table, Path) else "the reference"
+    files += [name] if isinstance(table, Path) else []
+    if isinstance(table, Path) and _files.kind_of(table) == "hdf5":
         refuse_unused(name, "hdf5", options)
-        with open_h5ad(path) as elements:
-            reference = read_cells(elements, cell_type, donor, options.layer)
+        with open_h5ad(table) as elements:
+            reference = read_cells(elements, labels, cell_type, donor, options.layer, notes)
+    elif labels is not None:
+        of_cells = replace(options, streaming=True, column_noun="cell")
+        with open_cell_table(table, of_cells, notes) as elements:
+            reference = read_cells(elements, labels, cell_type, donor, None, notes)
     elif cell_type is not None or donor is not None:
         raise InputError(
-            f"--cell-type and --donor (cell_type=, donor=) are for h5ad and AnnData. {name} is a "
-            "table, whose columns are taken as the types: leave them out."
+            f"--cell-type and --donor (cell_type=, donor=) name columns of the cells' labels, and "
+            f"{name} is a table without any. If its columns are cells, give their labels with "
+            f"{_LABELS}. If they are types, leave those options out."
         )
-    elif path is None:
-        refuse_unused("a DataFrame", "frame", options)
-        reference = _signature(read_frame(source, options))
+    elif isinstance(table, Path):
+        reference = _signature(read_file(table, table.stem, options))
     else:
-        reference = _signature(read_file(path, path.stem, options))
-    return replace(reference, _name=name, _files=() if path is None else (name,))
+        refuse_unused("a DataFrame", "frame", options)
+        reference = _signature(read_frame(table, options))
+    return replace(reference, _name=name, _files=tuple(files))
 
 
 def _signature(matrix: Matrix) -> Reference:
@@ -151,10 +183,11 @@ def _signature(matrix: Matrix) -> Reference:
         values = plan.apply(matrix.take(slice(0, len(matrix.samples))))
     if empty := [matrix.samples[at] for at in np.flatnonzero(summary.totals == 0)]:
         raise InputError(f"{matrix.name}: every value of {listed(empty)} is zero. Leave it out.")
+    refuse_logged_signature(matrix.name, values)
     notes = matrix.notes + label_notes + value_notes + plan.notes
     notes = [note for note in notes if note not in of_kind(notes, "scale_accepted")]
     reference = reference_from_signature(pd.DataFrame(values, plan.genes, matrix.samples))
-    return replace(reference, notes=(*notes, *_check_linear(matrix.name, values)))
+    return replace(reference, notes=tuple(notes))
 
 
 def _check_types(matrix: Matrix) -> None:
@@ -162,7 +195,8 @@ def _check_types(matrix: Matrix) -> None:
     if not 2 <= len(types) <= MOST_TYPES:
         raise InputError(
             f"{matrix.name} has {counted(len(types), 'column')} of numbers, and a signature has "
-            f"one for each of 2 to {MOST_TYPES} cell types. For single cells, give an h5ad file."
+            f"one for each of 2 to {MOST_TYPES} cell types. If they are single cells, give their "
+            f"types with {_LABELS}."
         )
     if "" in types:
         raise InputError(f"{matrix.name}: type {types.index('') + 1} has no name. Give it one.")
@@ -171,18 +205,3 @@ def _check_types(matrix: Matrix) -> None:
             f"{matrix.name}: more than one column is called {listed(twice)}. Average each type's "
             "columns into one, or give each its own name."
         )
-
-
-def _check_linear(name: str, values: np.ndarray) -> list[Note]:
-    largest, (low, high) = values.max(), _LOG_RANGE
-    may_be_logs = low < largest <= high and (values % 1).any()
-    if not may_be_logs or len(values) < _FEWEST_GENES_TO_JUDGE:
-        return []
-    if largest < _SKEW_OF_LOGS * values.mean():
-        raise InputError(
-            f"{name} seems to hold log values: the largest is {largest:.3g}, and the mean "
-            f"{values.mean():.3g}. Types add up only on the scale of reads, so undo the logarithm. "
-            "If they are no logs, multiply them all by 1000."
-        )
-    text = f"No value exceeds {largest:.3g}. If these are logs, give the expression itself."
-    return [Note(text)] if largest < _SKEW_OF_EXPRESSION * values.mean() else []

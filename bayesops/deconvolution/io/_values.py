@@ -12,6 +12,10 @@ from bayesops.deconvolution.io._numbers import ENOUGH_TO_TELL
 
 LARGEST_LOG = 30  # log2 of a billion reads
 _FEWEST_GENES_TO_JUDGE = 10  # fewer can add up to a round total by chance
+_TYPICAL_LOG = 2  # the least mean of the values above zero: shallower counts are flat too
+_FLAT = 7  # the largest over that mean: under 5 in logs of tissue, and over 11 in shallow spots
+_MORE_THAN_A_PANEL = 2000  # genes with reads; so many always include an abundant one
+_FEWEST_TO_SEE_NOISE = 100  # genes; their variance is then known to about a seventh
 _LARGEST_COUNT = 2.0**53  # beyond it, a float no longer holds every whole number
 _EXCERPT_GENES = 400  # enough to know a correlation between columns to about 0.05
 _USED_AS_COUNTS = Note(
@@ -32,7 +36,7 @@ class Summary:
     n_genes: int
     totals: np.ndarray
     largest: np.ndarray
-    filled: np.ndarray  # how many values are not zero; counted only beside fractions
+    filled: np.ndarray  # how many values are not zero
     fractional: np.ndarray  # how many are not whole
     excerpt: np.ndarray  # those genes x samples
 
@@ -62,8 +66,8 @@ def summarize(matrix: Matrix, genes: np.ndarray) -> Summary:
             raise _bad_cell(matrix, block, genes, span.start)
         totals[span] = block.sum(axis=0, dtype=np.float64)
         excerpt[:, span] = block[some]
+        filled[span] = np.count_nonzero(block, axis=0)
         if block.dtype.kind == "f":
-            filled[span] = np.count_nonzero(block, axis=0)
             fractional[span] = np.count_nonzero(block != np.rint(block), axis=0)
     return Summary(len(genes), totals, largest, filled, fractional, excerpt)
 
@@ -77,6 +81,13 @@ def check_scale(matrix: Matrix, summary: Summary, allow_normalized: bool) -> lis
         text = f"Every count is zero in {counted(len(empty), 'sample')}: {listed(empty)}."
         notes.append(Note(text, "empty_samples"))
     if not summary.fractional.any():
+        if not matrix.known_counts and _are_rounded_logs(summary):
+            raise InputError(
+                f"{matrix.name} seems to hold rounded log values, not counts: a typical gene has "
+                f"{totals.sum() / summary.filled.sum():.0f}, and none has more than "
+                f"{largest.max():.0f}. Sources add up only on the scale of reads, so give the raw "
+                f"counts.{matrix.advice}"
+            )
         if len(totals) > 2 and np.ptp(totals) > 0 and np.all(np.abs(totals / 1e6 - 1) < 5e-3):
             text = "Every sample adds up to about a million. If these are rounded TPM or CPM,"
             notes.append(Note(f"{text} give the raw counts instead."))
@@ -107,6 +118,24 @@ def check_scale(matrix: Matrix, summary: Summary, allow_normalized: bool) -> lis
         text = "Almost no value is a whole number. Estimated counts are fine, but if these are FPKM"
         notes.append(Note(f"{text} or otherwise scaled, give the raw counts instead."))
     return notes
+
+
+def _are_rounded_logs(summary: Summary) -> bool:
+    """Even in a shallow library, a few genes stand far above the rest. In logs none does."""
+    used = summary.totals > 0
+    if not used.any() or summary.largest.max() > LARGEST_LOG:
+        return False
+    filled = np.median(summary.filled[used])
+    typical = summary.totals[used] / summary.filled[used]
+    if np.median(typical) < _TYPICAL_LOG or np.median(summary.largest[used] / typical) > _FLAT:
+        return False
+    if filled >= _MORE_THAN_A_PANEL:
+        return True
+    # A panel may have no abundant gene. But its counts vary between samples as Poisson's, or more.
+    values = summary.excerpt[:, used]
+    if filled < _FEWEST_TO_SEE_NOISE or values.shape[1] < 2:
+        return False
+    return bool(values.var(axis=1, ddof=1).sum() < values.mean(axis=1).sum() / 2)
 
 
 def _refuse_misread_thousands(name: str, values: np.ndarray) -> None:

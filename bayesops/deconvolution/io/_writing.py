@@ -36,11 +36,11 @@ def _cells(column: pd.Series) -> pa.Array:
 
 
 def write_csv(frame: pd.DataFrame, path: str | os.PathLike[str]) -> None:
-    """Write a table's columns, whose names are plain words of ours, as UTF-8 CSV.
+    """Write a table's columns as UTF-8 CSV.
 
     Text cells are quoted, and gain a leading apostrophe if a spreadsheet would run them.
     """
-    header = ",".join(frame.columns)
+    header = ",".join(name if name.isidentifier() else _quoted(name) for name in frame.columns)
     rows = pc.binary_join_element_wise(*(_cells(column) for _, column in frame.items()), ",")
     with pa.output_stream(path) as stream:
         stream.write("\n".join([header, *rows.to_pylist(), ""]).encode())

@@ -1,5 +1,6 @@
 """What all figures share: labels, colours, the grid of panels, and their files."""
 
+import textwrap
 from collections.abc import Iterable
 from io import BytesIO
 from math import ceil
@@ -14,7 +15,9 @@ from bayesops.deconvolution.output.fonts import drawable
 
 WIDTH = 9.0  # inches: that of the report's page
 FORMATS = ("png", "svg", "pdf")
-_LONGEST_LABEL = 30  # longer names would squeeze the panels
+LINE_HEIGHT = 0.19  # inches
+_LINE = 30  # letters; longer lines would squeeze the panels
+TITLE_LINE = 18  # letters, above one of several panels in a row
 _OKABE_ITO = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#555555")
 # Beyond those, dark and light take turns, so that neighbours in a stack differ.
 _MANY = [to_hex(c) for c in (*mpl.colormaps["tab20"].colors, *mpl.colormaps["tab20b"].colors[::2])]
@@ -23,12 +26,20 @@ _SETTINGS = {"svg.fonttype": "none", "svg.hashsalt": "bayesops", "pdf.fonttype":
 _UNDATED = {"svg": {"Date": None}, "pdf": {"CreationDate": None}}
 
 
-def text(label: object) -> str:
+def one_line(label: object) -> str:
     """Users' names are shown as they are, not read as mathematics."""
-    name, half = str(label), _LONGEST_LABEL // 2
-    if len(name) > _LONGEST_LABEL:
-        name = f"{name[: half - 1]}…{name[-half:]}"
-    return drawable(name).replace("$", r"\$")
+    return drawable(str(label)).replace("$", r"\$")
+
+
+def text(label: object, width: int = _LINE) -> str:
+    """A long name takes several lines. Two names may differ anywhere, so none is cut."""
+    name = str(label)
+    return "\n".join(map(one_line, textwrap.wrap(name, width) if len(name) > width else [name]))
+
+
+def lines_of(labels: Iterable[str]) -> int:
+    """Of the tallest label."""
+    return max((label.count("\n") + 1 for label in labels), default=1)
 
 
 def colour(position: int, count: int = 1) -> str:

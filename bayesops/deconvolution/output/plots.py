@@ -14,7 +14,7 @@ from bayesops.deconvolution.inference.posterior.convergence import ESS_AT_LEAST,
 from bayesops.deconvolution.inputs.design import Design
 from bayesops.deconvolution.inputs.signature import to_fraction
 from bayesops.deconvolution.model.purity import PurityModel
-from bayesops.deconvolution.output.figures import WIDTH, colour, panels, text
+from bayesops.deconvolution.output.figures import WIDTH, colour, lines_of, one_line, panels, text
 
 
 class Supplied(NamedTuple):
@@ -154,7 +154,8 @@ def diagnostics(figure: Figure, table: pd.DataFrame, idata: xr.DataTree) -> Figu
 def signatures(figure: Figure, profiles: pd.DataFrame) -> Figure:
     sources = profiles["source"].unique()
     genes = signature_genes(profiles, min(10, max(40 // len(sources), 2)))["gene"].tolist()
-    (panel,) = panels(figure, 1, 2.2 + 0.22 * len(sources))
+    names = [text(source) for source in sources]
+    (panel,) = panels(figure, 1, 2.2 + 0.22 * lines_of(names) * len(sources))
     figure.set_figwidth(WIDTH)
     if not genes:
         panel.set_axis_off()
@@ -165,11 +166,11 @@ def signatures(figure: Figure, profiles: pd.DataFrame) -> Figure:
     image = panel.imshow(means, norm=LogNorm(1, max(means.max(), 10)), cmap="Blues", aspect="auto")
     panel.set_xticks(
         range(len(genes)),
-        [text(gene) for gene in io.gene_symbols(genes)],
+        [one_line(gene) for gene in io.gene_symbols(genes)],
         rotation=90,
         fontsize="small",
     )
-    panel.set_yticks(range(len(sources)), [text(source) for source in sources])
+    panel.set_yticks(range(len(sources)), names)
     # Plain numbers: typesetting powers of ten would take longer than the rest of the figure.
     figure.colorbar(image, label="reads per million", format="%g").minorticks_off()
     return figure

@@ -104,13 +104,20 @@ class Scores:
             groups = io.read_covariates(samples, [by], mixtures).table.iloc[:, 0]
         from bayesops.deconvolution.output import fraction_plots
 
-        return fraction_plots.stacked_bars(self._new_figure(), self.proportions, groups)
+        return fraction_plots.stacked_bars(self._new_figure(), self.proportions, groups, self._noun)
 
     def plot_fit(self) -> "Figure":
         """Each sample's fit score, with the outliers named."""
         from bayesops.deconvolution.output import plots
 
         return plots.fit_scores(self._new_figure(), self.fit)
+
+    @property
+    def _noun(self) -> str:
+        """What an axis calls the fractions. Only a reference's can be of either unit."""
+        fit = self.run.get("fit", self.run)
+        unit = fit["options"].get("unit") if "reference_types" in fit else ""
+        return {"cells": "share of the cells", "reads": "share of the RNA"}.get(unit, "fraction")
 
     @property
     def _names(self) -> list[str]:
@@ -135,7 +142,7 @@ class Scores:
         from bayesops.deconvolution.output import fraction_plots
 
         is_approximate = self.run["options"].get("method", "nuts") != "nuts"
-        return fraction_plots.intervals(figure, self.proportions, is_approximate)
+        return fraction_plots.intervals(figure, self.proportions, is_approximate, self._noun)
 
     def save(self, folder: str | os.PathLike[str], *, force: bool = False) -> None:
         """Write the result to a new folder, which appears whole or not at all.
@@ -161,9 +168,10 @@ class Scores:
             io.write_csv(self.sums, folder / "sums.csv")
         io.write_csv(self.fit, folder / "fit.csv")
         figures.write(self._draw_proportions(Figure()), folder, "proportions")
-        figures.write(
-            fraction_plots.stacked_bars(Figure(), self.proportions), folder, "composition"
-        )
+        means = fraction_plots.wide(self.proportions, "mean")
+        io.write_csv(means.reset_index(allow_duplicates=True), folder / "composition.csv")
+        bars = fraction_plots.stacked_bars(Figure(), self.proportions, noun=self._noun)
+        figures.write(bars, folder, "composition")
 
 
 @dataclass(eq=False, repr=False)

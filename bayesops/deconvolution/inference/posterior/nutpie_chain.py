@@ -55,11 +55,13 @@ def run_segment(
     errors: list[BaseException] = []
 
     def guarded(position: np.ndarray) -> tuple[float, np.ndarray]:
+        """nutpie can panic at an error, so the segment ends on a standard normal instead."""
         try:
-            return log_density(position)
-        except BaseException as error:  # nutpie would keep only its text
+            if not errors:
+                return log_density(position)
+        except BaseException as error:
             errors.append(error)
-            raise
+        return -float(position @ position) / 2, -position
 
     try:
         trace = nutpie.sample(
