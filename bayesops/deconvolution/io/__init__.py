@@ -7,8 +7,8 @@ from bayesops.deconvolution.io._covariates import read_covariates
 from bayesops.deconvolution.io._human import annotate_genes, gene_symbols
 from bayesops.deconvolution.io._labels import match_genes, source_key
 from bayesops.deconvolution.io._markers import read_markers
-from bayesops.deconvolution.io._number_columns import names_subjects
 from bayesops.deconvolution.io._notes import notes_on_samples
+from bayesops.deconvolution.io._number_columns import names_subjects
 from bayesops.deconvolution.io._read_reference import read_reference
 from bayesops.deconvolution.io._reference import Reference, reference_from_samples
 from bayesops.deconvolution.io._samples import SampleSheet, all_mixtures, read_samples

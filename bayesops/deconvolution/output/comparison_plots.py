@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.transforms import Bbox
 
-from bayesops.deconvolution.output.figures import colour, panels, text
+from bayesops.deconvolution.output.figures import TITLE_LINE, colour, one_line, panels, text
 
 _MOST_VOLCANOES, _LABELS = 30, 8  # more panels, or more names in one, could not be read
 _LABELS_TRIED = 40  # each try measures its text, which is slow
@@ -42,10 +42,10 @@ def groups(
             panel.set_xticks(range(len(names)), [text(name) for name in names], **slant)
         q_values = tests["q_value"][tests["source"] == source]
         which = "smallest q" if len(q_values) > 1 else "q"
-        title = f"{text(source)}\n{which} = {q_values.min():.2g}"
+        title = f"{text(source, TITLE_LINE)}\n{which} = {q_values.min():.2g}"
         panel.set_title(title, fontsize="medium" if len(tables) <= 8 else "small")
         panel.set_ylim(bottom=0)
-    figure.supxlabel(text(values.name), fontsize="medium")
+    figure.supxlabel(one_line(values.name), fontsize="medium")
     figure.supylabel("fraction", fontsize="medium")
     return figure
 
@@ -118,7 +118,7 @@ def volcano(figure: Figure, tests: pd.DataFrame, threshold: float) -> Figure:
         labels.append(
             (list(part["symbol"][called][:_LABELS_TRIED]), points[called][:_LABELS_TRIED])
         )
-    of_what = f", {text(contrasts[0])}" if len(contrasts) == 1 else ""
+    of_what = f", {one_line(contrasts[0])}" if len(contrasts) == 1 else ""
     figure.supxlabel(f"log2 fold change{of_what}", fontsize="medium")
     figure.supylabel("\N{MINUS SIGN}log10 q", fontsize="medium")
     _legend(figure, threshold, (table["called"] & table["is_bound"]).any())
