@@ -27,11 +27,13 @@ def _plain(label: object, style: str = "") -> Text:
     return Text(text.encode(encoding, "replace").decode(encoding), style)
 
 
-def _table(proportions: pd.DataFrame, truth: pd.DataFrame | None, name_width: int) -> Table:
+def _table(
+    proportions: pd.DataFrame, truth: pd.DataFrame | None, name_width: int, width: int
+) -> Table:
     sources = proportions["source"].unique()
     table = Table(
         Column("sample", width=name_width, overflow="fold"),
-        *(Column(_plain(name), width=_CELL, overflow="fold") for name in sources),
+        *(Column(_plain(name), width=width, overflow="fold") for name in sources),
         box=None,
     )
     for sample, rows in proportions.groupby("sample", sort=False):
@@ -48,13 +50,15 @@ def _print_tables(console: Console, proportions: pd.DataFrame, truth: pd.DataFra
     shown = proportions[proportions["sample"].isin(samples[:_MOST_SAMPLES])]
     longest = max(_plain(name).cell_len for name in (*samples[:_MOST_SAMPLES], "  truth"))
     name_width = min(longest, console.width // 2)
-    across = max((console.width - name_width - _PADDING) // (_CELL + _PADDING), 1)
+    words = [word for name in proportions["source"].unique() for word in name.split()]
+    width = max(_CELL, min(max(_plain(word).cell_len for word in words), console.width // 3))
+    across = max((console.width - name_width - _PADDING) // (width + _PADDING), 1)
     console.print("Mean (90% interval)", style="italic")
     for number, sources in enumerate(batched(proportions["source"].unique(), across)):
         if number:
             console.print()
         part = shown[shown["source"].isin(sources)]
-        console.print(_table(part, truth, name_width), soft_wrap=False)
+        console.print(_table(part, truth, name_width, width), soft_wrap=False)
     if (more := len(samples) - _MOST_SAMPLES) > 0:
         console.print(f" and {more} more")
 

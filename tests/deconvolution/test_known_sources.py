@@ -143,7 +143,7 @@ def test_says_what_it_found(run):
     ):
         assert words in run.printed
     assert run.result.fit.query("outlier")["sample"].tolist() == ["mixture_30"]
-    assert "poorly: mixture_30" in run.printed
+    assert "poorly: 'mixture_30'" in run.printed
 
 
 def test_records_the_run(run):
