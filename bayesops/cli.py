@@ -217,7 +217,7 @@ def deconvolve(counts: tuple[str, ...], **options: Any) -> None:
 @click.option(
     "--method",
     metavar="[nuts|laplace]",
-    help="How the fractions of the reads are fitted.  [default: laplace]",
+    help="How the fractions of the reads are fitted.  [default: laplace, then nuts if needed]",
 )
 @click.option("--draws", type=int, help="[default: 1000]")
 @click.option("--threads", type=int, help="Cores to use.  [default: all]")
@@ -225,8 +225,8 @@ def deconvolve(counts: tuple[str, ...], **options: Any) -> None:
 def purity(counts: tuple[str, ...], **options: Any) -> None:
     """Estimate the purity of human solid tumours, from their counts alone.
 
-    COUNTS is as for deconvolve, and one sample is enough. SHEET is optional. It may name normal
-    samples under `source`, and have the columns `estimate_tumor` and `known_tumor`.
+    COUNTS is as for deconvolve, or TPM or FPKM, and one sample is enough. SHEET is optional. It may
+    name normal samples under `source`, and have the columns `estimate_tumor` and `known_tumor`.
     """
     _fit(counts[0] if len(counts) == 1 else list(counts), function="estimate_purity", **options)
 

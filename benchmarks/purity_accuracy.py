@@ -4,7 +4,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import cache
 from itertools import chain
 from pathlib import Path
@@ -18,11 +18,13 @@ import pandas as pd
 import bayesops as bo
 from bayesops.deconvolution import io
 from bayesops.deconvolution.inputs.markers import MARKER_SETS
+from bayesops.deconvolution.inputs.signature import Signature, by_ensembl_id, to_fraction
 from benchmarks.cohorts import data_folder, real_cohort
 from benchmarks.deconvolution_accuracy import convergence, fit, rmse
-from scripts.train_purity_signature import read_tumours, train
+from scripts import train_purity_signature as training
 
-COHORTS = ("lusc", "gbm", "read")
+COHORTS = tuple(training.CREDITS)
+WITH_SHEETS = ("lusc", "gbm", "read")
 PEERS = {"estimate": "ESTIMATE", "demixt": "DeMixT", "puree": "PUREE"}
 ANCHORS, ANCHOR_DRAWS = 10, 3
 _scratch = tempfile.TemporaryDirectory()
@@ -54,12 +56,33 @@ def coverage(table: pd.DataFrame, truth: pd.Series) -> float:
 
 
 @cache
+def cohort(name: str) -> training.Cohort:
+    return training.read_cohort(data_folder(name))
+
+
+def truth_of(name: str) -> pd.DataFrame:
+    """ABSOLUTE's purities, beside any that other tools published."""
+    paths = [data_folder(name) / file for file in ("truth.csv", "published.csv")]
+    tables = [pd.read_csv(path, index_col=0) for path in paths if path.exists()]
+    return pd.concat(tables, axis=1).dropna(subset="absolute")
+
+
+@cache
+def _fit_on(names: tuple[str, ...]) -> Signature:
+    return training.fit_purity({name: cohort(name) for name in names})
+
+
+def _fit_once(cohorts: Mapping[str, training.Cohort]) -> Signature:
+    return _fit_on(tuple(cohorts))
+
+
 def signature_without(name: str) -> Path:
-    """Its errors too come from the other two cohorts alone."""
-    path = Path(_scratch.name, f"{name}.npz")
-    train({other: read_tumours(data_folder(other)) for other in COHORTS if other != name}).save(
-        path
-    )
+    """Its weights and its errors come from the other tissues alone."""
+    (tissue,) = (group for group in training.tissues(training.CREDITS) if name in group)
+    path = Path(_scratch.name, f"{tissue[0]}.npz")
+    if not path.exists():
+        others = {other: cohort(other) for other in COHORTS if other not in tissue}
+        training.train(others, _fit_once).save(path)
     return path
 
 
@@ -69,27 +92,80 @@ def purity(
     return bo.estimate_purity(counts, sheet, random_seed=1, progressbar=False, **options)
 
 
+@cache
+def unseen(name: str) -> pd.DataFrame:
+    """The purities of a cohort's tumours and normals, with no sheet."""
+    # Without a sheet's normals, the purities are the same by either method.
+    return tumour(purity(cohort(name).counts, signature=signature_without(name), method="laplace"))
+
+
 def held_out() -> None:
-    rows = []
+    rows, peers = {}, []
     for name in COHORTS:
-        counts, _, truth = real_cohort(name)
-        counts, absolute = counts[truth.index], truth["absolute"]
-        result = purity(counts, signature=signature_without(name))
-        table = tumour(result)
-        remarks = (
-            f"coverage {coverage(table, absolute):.2f}, width "
-            f"{(table['upper'] - table['lower']).mean():.2f}, bias "
-            f"{(table['mean'] - absolute).mean():+.3f}, warnings {result.warning_codes}"
-        )
-        rows.append([name, "bayesops purity", len(table), versus(table["mean"], absolute), remarks])
+        truth = truth_of(name)
+        table, absolute = unseen(name).loc[truth.index], truth["absolute"]
+        rows[name] = {
+            "Tumours": len(table),
+            "r": table["mean"].corr(absolute),
+            "RMSE": rmse(table["mean"], absolute),
+            "Bias": (table["mean"] - absolute).mean(),
+            "Slope of the truth": np.polyfit(table["mean"], absolute, 1)[0],
+            "Coverage": coverage(table, absolute),
+            "Width": (table["upper"] - table["lower"]).mean(),
+            "r of the z-score": marker_score(cohort(name).tumours).corr(absolute),
+        }
         for column in truth.columns.intersection(list(PEERS)):
             peer = truth[column].dropna()
-            ours = f"bayesops on the same: {versus(table['mean'][peer.index], absolute)}"
-            rows.append([name, PEERS[column], len(peer), versus(peer, absolute), ours])
-        score = marker_score(counts).corr(absolute)
-        rows.append([name, "marker z-score", len(table), score, ""])
-    header = ["Cohort", "Method", "Tumours", "r / RMSE", ""]
-    print_table("Purity against ABSOLUTE, trained on the other two cohorts", header, rows)
+            ours = versus(table["mean"][peer.index], absolute)
+            peers.append([name, PEERS[column], len(peer), versus(peer, absolute), ours])
+    found = pd.DataFrame(rows).T
+    over_all = np.average(found["Coverage"], weights=found["Tumours"])
+    found.loc["mean of the absolute values"] = found.abs().mean()
+    title = f"Purity against ABSOLUTE, each tissue left out. Over all, {over_all:.1%} are covered"
+    print_table(title, ["Cohort", *found], found.reset_index().to_numpy().tolist())
+    header = ["Cohort", "Method", "Tumours", "r / RMSE", "bayesops on the same"]
+    print_table("Published purities", header, peers)
+
+
+def healthy_tissue() -> None:
+    rows = []
+    for name in COHORTS:
+        means, is_normal = unseen(name)["mean"], cohort(name).is_normal
+        normals = means[is_normal]
+        of_normals = [normals.median(), (normals < 0.1).mean()] if is_normal.any() else ["", ""]
+        rows.append([name, len(normals), *of_normals, (means[~is_normal] < 0.1).mean()])
+    header = ["Cohort", "Normals", "Their median", "Normals under 0.1", "Tumours under 0.1"]
+    print_table("Healthy tissue with no sheet, each tissue left out", header, rows)
+
+
+def other_units() -> None:
+    """A real TPM is by effective lengths, which finotello's counts and TPM give away."""
+    blood, tpm = (
+        by_ensembl_id(bo.read_counts(data_folder("finotello") / file, allow_normalized=True))
+        for file in ("counts.csv.gz", "tpm.csv.gz")
+    )
+    effective = (blood.sum(axis=1) / tpm.sum(axis=1))[blood.mean(axis=1) > 5]
+    rng, rows = np.random.default_rng(0), []
+    for name in ("lusc", "gbm", "paad", "coad", "kich"):
+        counts, signature = (
+            cohort(name).tumours.iloc[:, :25],
+            Signature.load(signature_without(name)),
+        )
+        exons = io.annotate_genes(counts.index)["length"]
+        logs = np.log(pd.concat([exons, effective], axis=1)).replace(np.inf, np.nan).dropna()
+        usual = np.exp(np.polyval(np.polyfit(*logs.to_numpy().T, 1), np.log(exons)))
+        lengths = np.exp(logs.iloc[:, 1]).reindex(exons.index).fillna(pd.Series(usual, exons.index))
+        tables = [
+            counts,
+            counts.div(exons, axis=0).dropna(),
+            counts.div(lengths, axis=0).dropna(),
+            counts * 2 ** rng.normal(size=(len(counts), 1)),
+            (2e6 * counts / counts.sum()).apply(rng.poisson),
+        ]
+        usual_mean, *means = (to_fraction(signature.read(t)["angle"]).mean() for t in tables)
+        rows.append([name, *(mean - usual_mean for mean in means)])
+    header = ["Cohort", "By exon lengths", "By effective lengths", "Twofold noise", "2M reads"]
+    print_table("The change in the mean reading of 25 tumours", header, rows)
 
 
 def _sheets(name: str) -> Iterator[tuple[str, pd.DataFrame]]:
@@ -109,7 +185,7 @@ def _sheets(name: str) -> Iterator[tuple[str, pd.DataFrame]]:
 
 def with_a_sheet() -> None:
     rows = []
-    for name in COHORTS:
+    for name in WITH_SHEETS:
         counts, _, truth = real_cohort(name)
         for label, sheet in _sheets(name):
             result = purity(counts[sheet["sample"]], sheet, signature=signature_without(name))
@@ -123,20 +199,18 @@ def with_a_sheet() -> None:
 
 
 def unlike_training() -> None:
-    cases = {name: (data_folder(name) / "counts.csv.gz") for name in ("seqc", "finotello", "pdx")}
+    cases = {
+        name: (data_folder(name) / "counts.csv.gz") for name in ("seqc", "finotello", "rnamix")
+    }
     cases["pdx, human reads"] = data_folder("pdx") / "tumor_counts.csv.gz"
-    tables = {name: bo.read_counts(path) for name, path in cases.items()}
-    tables["pdx"] = tables["pdx"][real_cohort("pdx")[2].index]
-    counts, sheet, _ = real_cohort("rnamix")
-    tables["rnamix, pure"] = counts[sheet.dropna()["sample"][:30]]
-    rows = []
-    for name, table in tables.items():
-        result = purity(table)
-        rows.append([name, tumour(result)["mean"].mean(), result.warnings])
-    for name in ("lusc", "read"):
-        counts, sheet, _ = real_cohort(name)
-        result = purity(counts[sheet.dropna()["sample"]], signature=signature_without(name))
-        rows.append([f"{name}, normals", tumour(result)["mean"].mean(), result.warnings])
+    rows: list[list[object]] = []
+    for name, path in cases.items():
+        try:
+            result = purity(bo.read_counts(path), method="laplace")
+        except bo.InputError as error:
+            rows.append([name, "refused", error])
+        else:
+            rows.append([name, tumour(result)["mean"].mean(), result.warning_codes])
     print_table("Samples unlike the training data", ["Samples", "Mean purity", "Warnings"], rows)
 
 
@@ -220,7 +294,7 @@ def marker_sets() -> None:
 
 
 def markers_by_laplace() -> None:
-    rows = [_marker_row(name, "human", False, method="laplace") for name in COHORTS]
+    rows = [_marker_row(name, "human", False, method="laplace") for name in WITH_SHEETS]
     rows.append(_marker_row("lusc", "human-immune", True, method="laplace"))
     rows.append(_marker_row("lusc", "human", True, estimates=True, method="laplace"))
     print_table("Markers, with --method laplace", _MARKER_HEADER, rows)
@@ -229,6 +303,8 @@ def markers_by_laplace() -> None:
 if __name__ == "__main__":
     run_checks(
         held_out,
+        healthy_tissue,
+        other_units,
         with_a_sheet,
         unlike_training,
         wait,

@@ -9,11 +9,12 @@ import pandas as pd
 import xarray as xr
 
 from bayesops import InputError
-from bayesops._toolkit import Reporter
+from bayesops._toolkit import Reporter, listed
 from bayesops.deconvolution import fit, io
+from bayesops.deconvolution.analysis import summary
 from bayesops.deconvolution.analysis.cautions import Caution
 from bayesops.deconvolution.analysis.estimates import warn_of_estimates
-from bayesops.deconvolution.analysis.signature_checks import check_signature
+from bayesops.deconvolution.analysis.signature_checks import check_health, check_signature
 from bayesops.deconvolution.arguments import (
     Counts,
     Reading,
@@ -29,6 +30,7 @@ from bayesops.deconvolution.inference.posterior.purity import draw_purities
 from bayesops.deconvolution.inputs.cohort import Cohort, Evidence, cohort_from, read_cohort
 from bayesops.deconvolution.inputs.design import make_design
 from bayesops.deconvolution.inputs.markers import MARKER_SETS
+from bayesops.deconvolution.inputs.reference_cohort import as_reads
 from bayesops.deconvolution.inputs.signature import Signature, to_angle, to_fraction
 from bayesops.deconvolution.model.purity import PurityModel
 from bayesops.deconvolution.options import check_settings
@@ -42,6 +44,9 @@ _FEWEST_MARKERS = 3
 # The others are about a scale that the signature sets here, or cannot affect the purities.
 _OF_THE_COUNTS = ("few_pure_samples", "unlike_reference", "poor_fit")
 _FEW_MIXTURES = 10  # as in the warning few_mixtures of `deconvolve`
+_MOST_SURE = 0.995  # that a sample is healthy, or is not: the sheet's values can then overrule it
+_WENT_ON = "The quick approximation failed its own check, so NUTS was run in its place."
+_NORMALISED = "The values are normalised. The split of the rest takes them as if they were counts."
 
 
 def _for_purity(sheet: io.SampleSheet) -> io.SampleSheet:
@@ -87,9 +92,12 @@ def _markers_in(table: pd.DataFrame, sheet: io.SampleSheet) -> dict[str, list[st
 
 
 def _purity_model(cohort: Cohort, signature: Signature, readings: pd.DataFrame) -> PurityModel:
-    tumour = cohort.sources.get_loc(TUMOUR)
+    tumour, healthy = cohort.sources.get_loc(TUMOUR), readings["healthy"].to_numpy()
+    if signature.knows_healthy_tissue:
+        healthy = healthy.clip(1 - _MOST_SURE, _MOST_SURE)
     return PurityModel(
         readings=readings["angle"].to_numpy(),
+        healthy=healthy,
         error=signature.error,
         shared_error=signature.shared_error,
         estimates=to_angle(cohort.estimates[:, tumour]),
@@ -97,6 +105,18 @@ def _purity_model(cohort: Cohort, signature: Signature, readings: pd.DataFrame) 
         is_tumour=cohort.defined_by(Evidence.NONE),
         is_normal=cohort.defined_by(Evidence.PURE),
     )
+
+
+def _needs_nuts(inference: methods.Inference, model: PurityModel) -> bool:
+    """Whether the approximation failed its check, and more than a few samples' split rests on it.
+
+    The purities rest on it only through normal tissue.
+    """
+    divergence = inference.divergence
+    if divergence is None or summary.approximation_holds(divergence):
+        return False
+    of_all = divergence._replace(of_mixtures=np.zeros(1))
+    return bool(model.is_normal.any()) or not summary.approximation_holds(of_all)
 
 
 def _add_purities(idata: xr.DataTree, model: PurityModel, seed: int) -> float:
@@ -127,9 +147,18 @@ def _judge(run: record.Record, model: PurityModel, effective: float) -> tuple[bo
         )
     if run["options"]["method"] == "nuts":
         return run["converged"], run["convergence"]
-    words = "The purities were drawn directly, with no chain to converge. The split of the "
-    words += "rest, and any limit that normal tissue sets, " if model.is_normal.any() else "rest "
-    return True, words + "came from an approximation; --method nuts samples that part."
+    if model.is_normal.any():
+        part = "The limit that normal tissue sets on each purity, and the split of the rest, are"
+    else:
+        part = "The purities were drawn exactly, with no chain. The split of the rest is"
+    check = run["approximation_check"]
+    if check["passed"]:
+        return False, f"{part} from a Gaussian (Laplace) approximation, which passed its own check."
+    where = f" for {listed(check['failed_mixtures'])}" if check["failed_mixtures"] else ""
+    return False, (
+        f"{part} from a Gaussian (Laplace) approximation, which failed its own check{where}. If "
+        "that part matters, run again with --method nuts (method=)."
+    )
 
 
 def estimate_purity(
@@ -138,7 +167,7 @@ def estimate_purity(
     *,
     signature: str | os.PathLike[str] | None = None,
     random_seed: Seed | None = None,
-    method: str = "laplace",
+    method: str | None = None,
     draws: int | None = None,
     threads: int | None = None,
     progressbar: bool = True,
@@ -152,8 +181,8 @@ def estimate_purity(
     Parameters
     ----------
     counts
-        Raw counts, genes x samples, by symbol, Ensembl id or Entrez id: a DataFrame, a Series for
-        one sample, or anything that `read_counts` takes.
+        Counts, TPM or FPKM, genes x samples, by symbol, Ensembl id or Entrez id: a DataFrame, a
+        Series for one sample, or anything that `read_counts` takes.
     samples
         An optional sample sheet. It may name pure samples of normal tissue under `source`, and
         have the columns `estimate_tumor` and `known_tumor`.
@@ -163,14 +192,15 @@ def estimate_purity(
         As in `deconvolve`.
     method
         How the fractions of the reads are fitted: "laplace" or "nuts". Without normal samples,
-        the purities do not depend on it.
+        the purities do not depend on it. By default it is "laplace", and NUTS takes over if that
+        fails its check for the whole cohort, or for any sample when there are normals.
     **reading
         Options of `read_counts`.
 
     Raises
     ------
     InputError
-        If the input cannot be used.
+        If the input cannot be used, or most samples look like blood or have very few reads.
 
     References
     ----------
@@ -186,17 +216,24 @@ def estimate_purity(
     >>> list(result.proportions["source"])
     ['tumor', 'immune', 'stromal']
     """
-    settings = check_settings(method, draws, None, 4, None, threads, random_seed)
+    settings = check_settings(method or "laplace", draws, None, 4, None, threads, random_seed)
     trained, reporter = Signature.load(signature), Reporter(progressbar)
     if isinstance(counts, pd.Series):
         counts = counts.to_frame("sample" if counts.name is None else counts.name)
+    reading["allow_normalized"] = True
     table, sheet, files = read_cohort(counts, samples, **reading)
+    table, of_scale = as_reads(table)
     sheet, readings = _for_purity(sheet), trained.read(table)
     markers = _markers_in(table, sheet) or None
     cohort = cohort_from(table, sheet, files, TUMOUR, markers, fewest_mixtures=1)
     readings = readings[cohort.is_mixture]
     model = _purity_model(cohort, trained, readings)
     cautions, notes = check_signature(trained, readings)
+    notes = [
+        *(_NORMALISED if getattr(n, "kind", "") == "scale_accepted" else n for n in cohort.notes),
+        *of_scale,
+        *notes,
+    ]
     if len(readings) < _FEW_MIXTURES:
         words = (
             f"With {len(readings)} sample(s), the split of the non-tumour part and each source's "
@@ -205,9 +242,9 @@ def estimate_purity(
         notes.append(words)
     # The sheet's purities are not shares of the reads, so the counts' model goes without them.
     none = np.full_like(cohort.known, np.nan)
-    of_counts = replace(cohort, estimates=none, known=none, notes=(*cohort.notes, *notes))
+    of_counts = replace(cohort, estimates=none, known=none, notes=tuple(notes))
     options: dict[str, object] = {"unknown": TUMOUR, "markers": "human"}
-    options |= {"method": method, "device": "cpu"}
+    options |= {"method": settings.method, "device": "cpu"}
     options |= {name: record.plain(v) for name, v in {**reading, "signature": signature}.items()}
     files += [] if signature is None else [os.fspath(signature)]
     run = record.new_record("deconvolution", settings.seed, options, files)
@@ -215,23 +252,30 @@ def estimate_purity(
 
     with one_blas_thread():
         with reporter.task("Choosing genes, pilot fit"):
-            others = 1 - to_fraction(model.readings).mean()
+            others = 1 - np.mean(to_fraction(model.readings) * (1 - model.healthy))
             design = make_design(of_counts, DEFAULT_GENES, np.clip(others, 0.05, 0.8))
             specification = fit_pilot(design, None)
         inference = methods.infer(specification, settings, "cpu", None, None, reporter)
+        if method is None and _needs_nuts(inference, model):
+            settings, run["options"]["method"] = replace(settings, method="nuts"), "nuts"
+            of_counts = replace(of_counts, notes=(*of_counts.notes, _WENT_ON))
+            inference = methods.infer(specification, settings, "cpu", None, None, reporter)
         effective = _add_purities(inference.idata, model, settings.seed)
         inference.idata["purity"] = purity_group.to_dataset(model, readings, cohort.sources)
         result = fit.analyse(of_counts, specification, inference, settings, run, reporter)
 
     of_estimates = warn_of_estimates(cohort, result.proportions)
+    healthy = result.idata["posterior"]["is_healthy"].mean(("chain", "draw")).to_series()
+    of_health, notes = check_health(healthy)
     found = map(Caution, result.warning_codes, result.warnings)
     run["converged"], run["convergence"] = _judge(run, model, effective)
     run |= {
         "unit": "The tumor's fraction is its share of the cells, on the scale of DNA purity. The "
         "other sources divide the rest as they divide its reads.",
         "scale": _describe_scale(model, not of_estimates),
+        "notes": run["notes"] + notes,
         **record.of_warnings(
-            cautions + of_estimates + [c for c in found if c.code in _OF_THE_COUNTS]
+            cautions + of_health + of_estimates + [c for c in found if c.code in _OF_THE_COUNTS]
         ),
     }
     return fit.with_warnings_logged(result)

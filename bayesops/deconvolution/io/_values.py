@@ -114,7 +114,7 @@ def check_scale(matrix: Matrix, summary: Summary, allow_normalized: bool) -> lis
         return notes + normalized_notes(matrix.name, reason, allow_normalized, matrix.advice)
     if matrix.parsed_elsewhere and largest.max() < 1000:
         _refuse_misread_thousands(matrix.name, summary.excerpt)
-    if enough and np.median(share) > 0.95:
+    if enough and np.median(share) > 0.95 and not allow_normalized:
         text = "Almost no value is a whole number. Estimated counts are fine, but if these are FPKM"
         notes.append(Note(f"{text} or otherwise scaled, give the raw counts instead."))
     return notes

@@ -1,13 +1,15 @@
 """DNA purity, from the signature's reading of each mixture. All fractions here are angles.
 
-    reading[s]  ~ Normal(tissue[s] + signature_bias, error)     with a flat prior on tissue[s]
-    purity[s]   = tissue[s] * dilution[s]
-    known[s]    ~ Normal(purity[s], KNOWN_ERROR)
-    estimate[s] ~ Normal(c + offset + estimate_slope * (purity[s] - c), ESTIMATE_ERROR)
+    reading[s]    ~ Normal(tissue[s] + signature_bias, error)     with a flat prior on tissue[s]
+    is_healthy[s] ~ Bernoulli(healthy[s])
+    purity[s]     = tissue[s] * dilution[s], or if healthy tissue[s] + signature_bias - reading[s]
+    known[s]      ~ Normal(purity[s], KNOWN_ERROR)
+    estimate[s]   ~ Normal(c + offset + estimate_slope * (purity[s] - c), ESTIMATE_ERROR)
 
-where c is the mean reading. The signature has only seen tumours, and takes healthy tissue for a
-third tumour, so the `dilution` holds the purity below what the normal tissue's reads leave room
-for. The estimates' slope is learnt: if they do not follow the readings, both their order and their
+where c is the mean reading. The reading takes each sample for a tumour, and the signature says
+apart from it how likely the sample is to be healthy: its purity is then zero, up to the `error`.
+The `dilution` holds the purity below what the reads of the sheet's normal tissue leave room for.
+The estimates' slope is learnt: if they do not follow the readings, both their order and their
 average count for little. Functions that take `xp` run on NumPy arrays, with any leading axes, and
 on PyTensor variables.
 """
@@ -42,6 +44,7 @@ class Measurement(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class PurityModel:
     readings: np.ndarray  # (mixtures,)
+    healthy: np.ndarray  # (mixtures,): the chance of holding no tumour
     error: float  # of a reading, within a cohort
     shared_error: float  # the root mean square bias of the cohorts that were left out of training
     estimates: np.ndarray  # (mixtures,), NaN for gaps
@@ -69,6 +72,9 @@ class PurityModel:
         tumour = (reads * self.is_tumour).sum(axis=-1) + 1e-12
         room = xp.arctan(xp.sqrt(tumour / ((reads * self.is_normal).sum(axis=-1) + 1e-24)))
         return xp.minimum(room / np.clip(self.readings, _LEAST_READING, 1.5), 1.0)
+
+    def angle_if_healthy(self, shared: Mapping[str, Tensor], tissue: Tensor) -> Tensor:
+        return tissue + shared["signature_bias"][..., None] - self.readings
 
     def measurements(self, xp: ModuleType, shared: Mapping[str, Tensor]) -> dict[str, Measurement]:
         found = {}

@@ -50,6 +50,9 @@ def _add_purity(purity: PurityModel, reads: Tensor) -> Tensor:
     mean = tissue + shared["signature_bias"]
     pm.Normal("signature", mean, purity.error, observed=purity.readings, dims="mixture")
     angle = tissue * purity.dilution(pt, reads)
+    if purity.healthy.any():
+        is_healthy = pm.Bernoulli("is_healthy", purity.healthy, dims="mixture")
+        angle = pt.where(is_healthy, purity.angle_if_healthy(shared, tissue), angle)
     for name, (rows, values, intercept, slope, sd) in purity.measurements(pt, shared).items():
         pm.Normal(name, intercept + slope * angle[rows], sd, observed=values)
     return purity.proportions(pt, angle, reads)

@@ -8,7 +8,9 @@ import xarray as xr
 from bayesops.deconvolution.inputs.signature import TRAITS
 from bayesops.deconvolution.model.purity import PurityModel
 
-_AXES: dict[str, tuple[str, ...]] = dict.fromkeys(("readings", "estimates", "known"), ("mixture",))
+_AXES: dict[str, tuple[str, ...]] = dict.fromkeys(
+    ("readings", "healthy", "estimates", "known"), ("mixture",)
+)
 _AXES |= dict.fromkeys(("is_tumour", "is_normal"), ("source",))
 
 
@@ -20,4 +22,6 @@ def to_dataset(model: PurityModel, readings: pd.DataFrame, sources: pd.Index) ->
 
 
 def from_dataset(data: xr.Dataset) -> PurityModel:
+    if "healthy" not in data:  # before format 4, every mixture was taken for a tumour
+        data = data.assign(healthy=xr.zeros_like(data["readings"]))
     return PurityModel(**{f.name: data[f.name].to_numpy()[()] for f in fields(PurityModel)})

@@ -1,9 +1,10 @@
 """Draws of the purities, for each draw of the counts' model.
 
-Given the few variables that all mixtures share, each purity is Gaussian, and is integrated out by
-Kalman updates. The shared variables are drawn by adaptive importance sampling (Cappé et al. 2004,
-population Monte Carlo). The purities do not act back on the fractions of the reads: the signature
-was computed from the same counts, which would then count twice.
+Given the few variables that all mixtures share, each purity is a mixture of two Gaussians, for a
+tumour and for healthy tissue, and is integrated out by Kalman updates. The shared variables are
+drawn by adaptive importance sampling (Cappé et al. 2004, population Monte Carlo). The purities do
+not act back on the fractions of the reads: the signature was computed from the same counts, which
+would then count twice.
 """
 
 from typing import NamedTuple
@@ -22,22 +23,26 @@ _AT_ONCE = 500  # to bound the memory
 
 
 class Conditional(NamedTuple):
-    """The purities given the shared variables, and the measurements' marginal log density."""
+    """The purities given the shared variables. Each array is (tumour or healthy, draw, mixture)."""
 
     mean: np.ndarray
     variance: np.ndarray
-    log_density: np.ndarray
+    log_density: np.ndarray  # of that state and the mixture's measurements
 
 
 def _condition(model: PurityModel, shared: Values, dilution: np.ndarray) -> Conditional:
-    mean = dilution * (model.readings - shared["signature_bias"][:, None])
-    variance, log_density = np.zeros_like(mean) + (dilution * model.error) ** 2, np.zeros(len(mean))
+    of_tumour = dilution * (model.readings - shared["signature_bias"][:, None])
+    zeros = np.zeros_like(of_tumour)
+    mean = np.stack([of_tumour, zeros])
+    variance = np.stack([zeros + dilution**2, zeros + 1]) * model.error**2
+    with np.errstate(divide="ignore"):  # a signature may know no healthy tissue
+        log_density = np.log([zeros + 1 - model.healthy, zeros + model.healthy])
     for rows, values, intercept, slope, sd in model.measurements(np, shared).values():
-        surprise = values - intercept - slope * mean[:, rows]
-        spread = slope**2 * variance[:, rows] + sd**2
-        log_density -= (surprise**2 / spread + np.log(spread)).sum(axis=1) / 2
-        mean[:, rows] += slope * variance[:, rows] * surprise / spread
-        variance[:, rows] *= sd**2 / spread
+        surprise = values - intercept - slope * mean[..., rows]
+        spread = slope**2 * variance[..., rows] + sd**2
+        log_density[..., rows] -= (surprise**2 / spread + np.log(spread)) / 2
+        mean[..., rows] += slope * variance[..., rows] * surprise / spread
+        variance[..., rows] *= sd**2 / spread
     return Conditional(mean, variance, log_density)
 
 
@@ -62,7 +67,8 @@ def _draw_shared(
 
     def log_density(points: np.ndarray) -> np.ndarray:
         prior = sum(family.log_density(x) for family, x in zip(families, points.T, strict=True))
-        return prior + _condition(model, _named(model, points), dilution).log_density
+        of_states = _condition(model, _named(model, points), dilution).log_density
+        return prior + np.logaddexp(*of_states).sum(axis=1)
 
     start = np.array([family.mode_and_sd()[0] for family in families])
     mode = minimize(lambda point: -log_density(point[None])[0], start, method="BFGS")
@@ -83,9 +89,17 @@ def draw_purities(
     model: PurityModel, reads: np.ndarray, rng: np.random.Generator
 ) -> tuple[Values, float]:
     """The model's variables for each draw of `reads`, and the shared ones' effective draws."""
-    dilution = model.dilution(np, reads)
-    shared, effective = _draw_shared(model, dilution.mean(axis=0), len(reads), rng)
-    mean, variance, _ = _condition(model, shared, dilution)
-    purity = mean + np.sqrt(variance) * ndtri(_quantiles(len(mean), len(model.readings), rng))
-    proportions = model.proportions(np, purity, reads)
-    return shared | {"tissue_angle": purity / dilution, "proportion": proportions}, effective
+    dilution, (count, mixtures, _) = model.dilution(np, reads), reads.shape
+    shared, effective = _draw_shared(model, dilution.mean(axis=0), count, rng)
+    mean, variance, log_density = _condition(model, shared, dilution)
+    is_healthy = _quantiles(count, mixtures, rng) < softmax(log_density, axis=0)[1]
+    as_tumour, as_healthy = mean + np.sqrt(variance) * ndtri(_quantiles(count, mixtures, rng))
+    tissue = np.where(
+        is_healthy, as_healthy - model.angle_if_healthy(shared, 0.0), as_tumour / dilution
+    )
+    draws = shared | {
+        "tissue_angle": tissue,
+        "is_healthy": is_healthy.astype(np.int8),
+        "proportion": model.proportions(np, np.where(is_healthy, as_healthy, as_tumour), reads),
+    }
+    return draws, effective
