@@ -51,8 +51,9 @@ def groups(
 
 
 def _label(panel: Axes, names: list[str], points: np.ndarray) -> None:
-    """The first few names that do not overlap."""
+    """The first few names that cover no other name or point."""
     taken: list[Bbox] = []
+    drawn = panel.transData.transform(points)
     for name, point in zip(names, points, strict=True):
         side = -1 if point[0] > 0 else 1  # towards the middle, where a volcano is empty
         label = panel.annotate(
@@ -66,7 +67,7 @@ def _label(panel: Axes, names: list[str], points: np.ndarray) -> None:
             in_layout=False,
         )
         box = label.get_window_extent()
-        if len(taken) == _LABELS or box.count_overlaps(taken):
+        if len(taken) == _LABELS or box.count_overlaps(taken) or box.count_contains(drawn):
             label.remove()
         else:
             taken.append(box)
