@@ -45,6 +45,7 @@ _FEWEST_MARKERS = 3
 _OF_THE_COUNTS = ("few_pure_samples", "unlike_reference", "poor_fit")
 _FEW_MIXTURES = 10  # as in the warning few_mixtures of `deconvolve`
 _MOST_SURE = 0.995  # that a sample is healthy, or is not: the sheet's values can then overrule it
+_SOME_TUMOUR = 0.1  # a purity in the sheet from here up says that the sample is no healthy tissue
 _WENT_ON = "The quick approximation failed its own check, so NUTS was run in its place."
 _NORMALISED = "The values are normalised. The split of the rest takes them as if they were counts."
 
@@ -94,7 +95,8 @@ def _markers_in(table: pd.DataFrame, sheet: io.SampleSheet) -> dict[str, list[st
 def _purity_model(cohort: Cohort, signature: Signature, readings: pd.DataFrame) -> PurityModel:
     tumour, healthy = cohort.sources.get_loc(TUMOUR), readings["healthy"].to_numpy()
     if signature.knows_healthy_tissue:
-        healthy = healthy.clip(1 - _MOST_SURE, _MOST_SURE)
+        given = np.fmax(cohort.estimates[:, tumour], cohort.known[:, tumour])
+        healthy = np.where(given >= _SOME_TUMOUR, 0, healthy).clip(1 - _MOST_SURE, _MOST_SURE)
     return PurityModel(
         readings=readings["angle"].to_numpy(),
         healthy=healthy,

@@ -123,6 +123,14 @@ def test_healthy_tissue_is_near_zero_with_no_sheet(estimate, result):
     assert set(found.proportions["source"]) == {"tumor", "immune", "stromal"}
 
 
+def test_an_estimate_says_that_a_sample_is_a_tumour(estimate):
+    sheet = pd.DataFrame({"sample": COUNTS.columns, "source": ""})
+    result = estimate(COUNTS, sheet.assign(estimate_tumor=pd.Series({20: 0.4, 21: 0.0})))
+    chance = result.idata["posterior"]["is_healthy"].mean(("chain", "draw")).to_series()
+    assert chance["S20"] < 0.05
+    assert chance["S21"] > 0.95
+
+
 @pytest.mark.parametrize("total", [1e6, 3e5, 1])
 def test_tpm_and_fpkm_give_the_purities_of_the_counts(estimate, result, total):
     per_base = TUMOURS.div(io.annotate_genes(GENES)["length"], axis=0).dropna()
