@@ -120,7 +120,7 @@ def constant(value: Any, like: Variable) -> Constant:
 def stand_in(value: np.ndarray, known: Values, name: str | None = None) -> Variable:
     """An input with the type of `value`, which becomes its known value."""
     value = np.asarray(value)
-    variable = pt.tensor(name, dtype=value.dtype.name, shape=value.shape)
+    variable = pt.TensorType(value.dtype.name, value.shape)(name)
     known[variable] = value
     return variable
 

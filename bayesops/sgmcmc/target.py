@@ -56,13 +56,10 @@ class Target:
         self.slices = _lay_out({name: math.prod(shape) for name, shape in self.shapes.items()})
         self.size = sum(math.prod(shape) for shape in self.shapes.values())
 
+        # Not `pt.tensor`, which takes a name such as "long" for a dtype.
         inputs = {
-            value: pt.tensor(
-                model.values_to_rvs[value].name,
-                dtype=value.dtype,
-                shape=np.shape(point[value.name]),
-            )
-            for value in model.value_vars
+            value: pt.TensorType(value.dtype, np.shape(point[value.name]))(rv.name)
+            for value, rv in ((v, model.values_to_rvs[v]) for v in model.value_vars)
         }
         self._inputs = {value.name: variable for value, variable in inputs.items()}
         known = self._known(point)

@@ -291,3 +291,14 @@ def test_the_thermostat_absorbs_that_noise(model):
 def test_bad_options(model, options, message):
     with pytest.raises(bo.InputError, match=message):
         sample(model, **options)
+
+
+@pytest.mark.parametrize("name", ["long", "1|g_sigma", "float32"])
+def test_any_name_of_a_variable_works(name):
+    x, y = DATA
+    with pm.Model(coords={"row": np.arange(len(y)), "term": ["a", "b", "c"]}) as model:
+        pm.Normal("y", x @ pm.Normal(name, dims="term"), 1, observed=y, dims="row")
+    idata = sample(model, 200, **BATCHES)
+    mean, sd = exact_regression(x, y)
+    assert (abs(pooled(idata, name).mean(axis=0) - mean) < sd / 2).all()
+    assert bo.compute_log_likelihood(idata, model=model).log_likelihood["y"].shape[-1] == len(y)
