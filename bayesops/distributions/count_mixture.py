@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 
 import numpy as np
-import pymc as pm
 import pytensor.tensor as pt
 from pymc.distributions.distribution import Discrete
 from pytensor.graph import Variable
@@ -80,7 +79,7 @@ class _CountMixture(Discrete):
     ) -> TensorVariable:
         """`given` starts with the depth, which is n or the exposure."""
         if "offset" in given:
-            arguments.warn_of_probabilities(given["offset"], pm)
+            arguments.refuse_probabilities(given["offset"])
         depth, *floats = given
         params = {depth: _as_depth(depth, given[depth])}
         params |= zip(floats, as_floats(*(given[name] for name in floats)), strict=True)

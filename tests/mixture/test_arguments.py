@@ -1,7 +1,5 @@
 """Masks, profiles and sparse counts, where they differ from what they stand for."""
 
-import warnings
-
 import numpy as np
 import pymc as pm
 import pytensor
@@ -130,13 +128,11 @@ BUILDERS = [
     [PROFILES, pytensor.shared(PROFILES[1]), pm.Dirichlet.dist(np.ones((2, 3)))],
     ids=["array", "data", "Dirichlet"],
 )
-def test_probabilities_as_the_offset_warn_once_at_the_users_line(build, offset):
-    with pm.Model(), pytest.warns(UserWarning, match="Pass profiles=") as caught:
+def test_probabilities_as_the_offset_are_refused(build, offset):
+    with pm.Model(), pytest.raises(ValueError, match="Pass profiles="):
         build(offset)
-    assert [warning.filename for warning in caught if warning.category is UserWarning] == [__file__]
 
 
 @pytest.mark.parametrize("offset", [np.zeros(3), PROFILES * 2, np.array([2.0, -2, 1]), pt.vector()])
-def test_other_offsets_do_not_warn(offset):
-    with warnings.catch_warnings(action="error"):
-        assert BUILDERS[0](offset).type.shape == (1,)
+def test_other_offsets_are_taken(offset):
+    assert BUILDERS[0](offset).type.shape == (1,)

@@ -1,10 +1,6 @@
 """Read and check what a user passes to the mixture likelihood, as an op or as a distribution."""
 
-import os
-import warnings
 from collections.abc import Mapping
-from pathlib import Path
-from types import ModuleType
 
 import numpy as np
 import pytensor.tensor as pt
@@ -105,14 +101,11 @@ def _looks_like_probabilities(offset: TensorVariable) -> bool:
     return bool(values.min() >= 0 and np.allclose(values.sum(axis=-1), 1, atol=_ROUNDING))
 
 
-def warn_of_probabilities(offset: TensorLike, *callers: ModuleType) -> None:
-    """The warning points at the first line outside bayesops and these packages."""
+def refuse_probabilities(offset: TensorLike) -> None:
     if _looks_like_probabilities(pt.as_tensor_variable(offset)):
-        folders = [Path(__file__).parents[2], *(caller.__path__[0] for caller in callers)]
-        warnings.warn(
-            "offset looks like probabilities: its rows are non-negative and sum to one. But it is "
-            "read as log probabilities, which makes these sources almost flat. Pass profiles= in "
-            "its place.",
-            UserWarning,
-            skip_file_prefixes=tuple(f"{folder}{os.sep}" for folder in folders),
+        raise ValueError(
+            "offset holds probabilities: its rows are non-negative and sum to one. But it is read "
+            "as logarithms, which would make these sources almost flat. Pass profiles= in its "
+            "place. If they are logarithms after all, pass profiles=exp(offset), with each row "
+            "divided by its sum unless normalize is False."
         )

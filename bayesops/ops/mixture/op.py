@@ -143,7 +143,7 @@ def mixture_logp(
     if exposure is not None:
         given["exposure"] = exposure
     if offset is not None:
-        arguments.warn_of_probabilities(offset)
+        arguments.refuse_probabilities(offset)
     counts, mask = arguments.counts_and_mask(counts, mask)
     options = resolve_device(device), bool(log_jacobian), bool(normalize)
     logp, terms, _ = build_likelihood(refuse_masked(counts), mask, given, *options)
