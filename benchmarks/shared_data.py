@@ -69,7 +69,7 @@ def sampler_time() -> dict[str, float]:
     """The difference between a long run and a short one, which have the same set-up."""
     model, short, long = build("NB", (500, 1000, 8), is_shared=True), 10, 1010
     options = {"step_size": 1e-9, "preconditioner": None, "control_variates": False, "thin": 1}
-    options |= {"progressbar": False, "compute_convergence_checks": False, "batch_size": 500}
+    options |= {"progressbar": False, "compute_convergence_checks": False}
 
     def seconds(draws: int) -> float:
         start = time.perf_counter()
