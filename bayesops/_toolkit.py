@@ -7,7 +7,8 @@ Compiling
     A `CacheEntry` keeps that code on disk, and `digest_of_files` helps to name one.
     `model_with_flow` lets nutpie sample the result.
 Where it runs
-    `resolve_device`, `devices_elsewhere`, `available_cores`, `num_threads` and `cache_folder`.
+    `resolve_device`, `devices_elsewhere`, `available_cores`, `num_threads`, `one_blas_thread` and
+    `cache_folder`.
 Talking to the user, as the samplers do
     `Reporter` and `Advance` for progress, and `whole_number` and `listed` for messages.
 """
@@ -15,6 +16,7 @@ Talking to the user, as the samplers do
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from bayesops._blas_threads import one_blas_thread as one_blas_thread
 from bayesops._caches import cache_folder as cache_folder
 from bayesops._cores import available_cores as available_cores
 from bayesops._internals.of_nutpie import model_with_flow as model_with_flow

@@ -5,7 +5,13 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Unpack
 
 from bayesops import InputError
-from bayesops._toolkit import Reporter, devices_elsewhere, resolve_device, whole_number
+from bayesops._toolkit import (
+    Reporter,
+    devices_elsewhere,
+    one_blas_thread,
+    resolve_device,
+    whole_number,
+)
 from bayesops.deconvolution import io
 from bayesops.deconvolution.analysis import advice, similar, summary, units
 from bayesops.deconvolution.analysis.cautions import Caution
@@ -22,7 +28,6 @@ from bayesops.deconvolution.arguments import (
     Seed,
     Sheet,
 )
-from bayesops.deconvolution.blas import one_blas_thread
 from bayesops.deconvolution.inference import cluster
 from bayesops.deconvolution.inference.pilot.preparation import DEFAULT_GENES, prepare
 from bayesops.deconvolution.inference.posterior import methods

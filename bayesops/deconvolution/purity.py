@@ -9,7 +9,7 @@ import pandas as pd
 import xarray as xr
 
 from bayesops import InputError
-from bayesops._toolkit import Reporter, listed
+from bayesops._toolkit import Reporter, listed, one_blas_thread
 from bayesops.deconvolution import fit, io
 from bayesops.deconvolution.analysis import summary
 from bayesops.deconvolution.analysis.cautions import Caution
@@ -21,7 +21,6 @@ from bayesops.deconvolution.arguments import (
     Seed,
     Sheet,
 )
-from bayesops.deconvolution.blas import one_blas_thread
 from bayesops.deconvolution.inference.pilot.preparation import DEFAULT_GENES
 from bayesops.deconvolution.inference.pilot.with_samples import fit_pilot
 from bayesops.deconvolution.inference.posterior import methods

@@ -13,9 +13,9 @@ from pymc.exceptions import SamplingError
 from pymc.initial_point import make_initial_point_fn
 from pymc.stats.convergence import WarningType, log_warnings, run_convergence_checks
 from pymc.util import RandomState, get_random_generator
-from threadpoolctl import threadpool_limits
 from xarray import DataTree
 
+from bayesops._blas_threads import one_blas_thread
 from bayesops._cores import available_cores
 from bayesops._errors import InputError
 from bayesops._progress import Reporter
@@ -160,7 +160,7 @@ def sample_sgmcmc(
     ).spawn(3 + chains)
 
     failure, reporter = None, Reporter(progressbar)
-    with threadpool_limits(1, "blas"):
+    with one_blas_thread():
         with reporter.task("Compiling"):
             point = _initial_point(model, initvals, point_rng)
             target = Target(model, point, batch_dim=batch_dim, batch_size=batch_size)

@@ -16,10 +16,10 @@ import pytensor.tensor as pt
 import xarray as xr
 from scipy.special import softmax
 
+from bayesops._toolkit import one_blas_thread
 from bayesops.deconvolution.analysis import checks
 from bayesops.deconvolution.analysis.similar import summarise_sums
 from bayesops.deconvolution.analysis.summary import summarise
-from bayesops.deconvolution.blas import one_blas_thread
 from bayesops.deconvolution.inference.pilot.scoring import fit_samples
 from bayesops.deconvolution.inference.posterior.bijections import Conditionals
 from bayesops.deconvolution.inputs.cohort import MIXTURE, Evidence

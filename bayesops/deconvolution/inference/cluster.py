@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 import cloudpickle
 
 from bayesops import InputError
+from bayesops._toolkit import one_blas_thread
 from bayesops.deconvolution.arguments import Cluster
-from bayesops.deconvolution.blas import one_blas_thread
 
 if TYPE_CHECKING:
     from distributed import Client, Future

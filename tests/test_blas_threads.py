@@ -7,9 +7,11 @@ from distributed import Client
 from threadpoolctl import threadpool_info, threadpool_limits
 
 import bayesops as bo
-from bayesops.deconvolution.blas import one_blas_thread
+from bayesops._blas_threads import one_blas_thread
 from bayesops.deconvolution.inference.cluster import ordered_map
 from bayesops.deconvolution.simulate import simulate_cohort
+from bayesops.sgmcmc.tuning import recipes
+from tests.sgmcmc.helpers import regression, regression_data, sample
 
 
 def blas_threads():
@@ -52,4 +54,19 @@ def test_workers_in_the_users_process_restore_them():
 def test_a_fit_restores_them():
     counts, sheet, _, _ = simulate_cohort(mixtures=3, references=3, genes=40)
     bo.deconvolve(counts, sheet, method="laplace", draws=10, progressbar=False)
+    assert blas_threads() == {2}
+
+
+def test_a_sampler_that_outlasts_another_job_restores_them(monkeypatch):
+    job, set_up = one_blas_thread(), recipes.set_up
+    with ThreadPoolExecutor(1) as other:
+
+        def end_the_job_first(*arguments):
+            other.submit(job.__exit__, None, None, None).result()
+            assert blas_threads() == {1}
+            return set_up(*arguments)
+
+        monkeypatch.setattr(recipes, "set_up", end_the_job_first)
+        other.submit(job.__enter__).result()
+        sample(regression(*regression_data()), 5, tune=0, batch_dim="row", batch_size=100)
     assert blas_threads() == {2}
