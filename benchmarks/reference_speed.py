@@ -1,4 +1,4 @@
-"""The command's time with a reference of 20 types, and the memory for a million cells.
+"""The command's time with 20 types, and with 5,000 spots, and the memory for a million cells.
 
 Name cases to run only those. Each runs in a new process, after a small run has filled the caches.
 """
@@ -18,9 +18,9 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from bayesops.deconvolution.simulate import simulate_tissue
+from bayesops.deconvolution.simulate import Tissue, simulate_tissue
 
-CASES = ("laplace", "nuts", "cells")
+CASES = ("laplace", "nuts", "spots", "cells")
 
 
 def measure(*arguments: object) -> list[str]:
@@ -34,8 +34,23 @@ def measure(*arguments: object) -> list[str]:
     return [f"{wall:.1f}", f"{cpu:.1f}", f"{usage.ru_maxrss / 1e6:.2f}"]
 
 
-def deconvolve(work: Path, method: str, **size: int) -> list[str]:
-    counts, cells, truth, _ = simulate_tissue(**size)
+def simulate_spots(spots: int = 5000, types: int = 15, genes: int = 3000) -> Tissue:
+    """Each spot has 5,000 reads from eight cells of up to three types."""
+    rng = np.random.default_rng(0)
+    tissue = simulate_tissue(types=types, mixtures=1, genes=genes)
+    per_cell = tissue.parts[:, :, 0] / tissue.truth.to_numpy().T
+    present = rng.integers(types, size=(spots, 3))
+    cells = np.eye(types)[np.take_along_axis(present, rng.integers(3, size=(spots, 8)), 1)].sum(1)
+    mean, names = cells @ per_cell, [f"spot_{n + 1}" for n in range(spots)]
+    counts = rng.poisson(5000 * mean / mean.sum(axis=1, keepdims=True))
+    return tissue._replace(
+        counts=pd.DataFrame(counts.T, tissue.counts.index, names),
+        truth=pd.DataFrame(cells / 8, names, tissue.truth.columns),
+    )
+
+
+def deconvolve(work: Path, method: str, tissue: Tissue) -> list[str]:
+    counts, cells, truth, _ = tissue
     counts.to_csv(work / "counts.csv")
     cells.write_h5ad(work / "cells.h5ad")
     cost = measure(
@@ -78,8 +93,13 @@ if __name__ == "__main__":
             if case == "cells":
                 table.append(["Reading a million cells by 30,000 genes", *read_atlas(Path(folder))])
                 continue
-            deconvolve(Path(folder), case, mixtures=2)
-            cost = deconvolve(Path(folder), case, types=20, mixtures=200, genes=15_000)
-            table.append([f"200 samples, 20 types, 15,000 genes: {case}", *cost])
+            method = "laplace" if case == "spots" else case
+            deconvolve(Path(folder), method, simulate_tissue(mixtures=2))
+            if case == "spots":
+                name, tissue = "5,000 spots, 15 types, 3,000 genes", simulate_spots()
+            else:
+                name = "200 samples, 20 types, 15,000 genes"
+                tissue = simulate_tissue(types=20, mixtures=200, genes=15_000)
+            table.append([f"{name}: {method}", *deconvolve(Path(folder), method, tissue)])
     header = ["Case", "Wall s", "CPU s", "Peak GB", "R-hat", "RMSE"]
     print_table("With a reference", header, table)

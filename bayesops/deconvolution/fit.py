@@ -94,7 +94,7 @@ def _assemble(
         )
     read = io.read_reference(*reference)
     if content is not None:
-        read = io.with_content(read, content)
+        read = io.with_content(read, content, unknown)
     return assemble_with_reference(counts, samples, unknown, read, unit or "cells", **reading)
 
 
@@ -117,7 +117,7 @@ def deconvolution_model(
     """The PyMC model that `deconvolve` samples from, with the same arguments.
 
     It logs the same warnings about the sources. If the pure samples prove to be of another batch,
-    the model is that of a reference, as in `deconvolve`, and a warning says so.
+    or to lack a source, the model is that of a reference, as in `deconvolve`. A warning says so.
 
     Examples
     --------
@@ -141,9 +141,9 @@ def deconvolution_model(
         _log.warning(caution)
     if fitted.n_cell_types and reference is None:
         _log.warning(
-            "The pure samples are of another batch, so this is the model of a reference, as "
-            "`deconvolve` fits it. It observes the mixtures alone, and its profiles are fixed: it "
-            "has no log_profile, latents or reference_abundance."
+            "The pure samples are of another batch, or lack a source, so this is the model of a "
+            "reference, as `deconvolve` fits it. It observes the mixtures alone, and its profiles "
+            "are fixed: it has no log_profile, latents or reference_abundance."
         )
     return model
 
@@ -185,7 +185,8 @@ def deconvolve(
         for a mixture), and optionally `estimate_<source>` and `known_<source>`. Without a sheet,
         every sample is a mixture.
     unknown
-        The name of a source that has no pure sample, such as "tumor".
+        The name of a source that has no pure sample, such as "tumor". If the mixtures
+        plainly hold one and none is named, it is added as "other".
     markers
         Sources defined by marker genes: a built-in set ("human", "human-immune" or "mouse"), a
         file or DataFrame with the columns `gene` and `source`, or a dict of lists of genes.
@@ -205,8 +206,8 @@ def deconvolve(
     random_seed
         The same seed gives the same result. Without one, `result.run["seed"]` has that used.
     n_genes
-        How many genes to fit: by default 600, or with a reference 150 for each type and at most
-        2,000. Results cover all genes regardless.
+        How many genes to fit: by default 600, or with a reference 1,500 to 2,000, and up to 4,000
+        if it is of the same protocol. Results cover all genes regardless.
     factors
         The most low-rank factors that a source may have. The default is two for a source with
         pure samples, or none beside markers, and one for the unknown.
@@ -214,7 +215,8 @@ def deconvolve(
         "nuts", or "laplace", a quick approximation that checks itself.
     draws
         Draws for each chain. By default, NUTS goes on until every proportion has a bulk ESS of 400
-        and an R-hat of 1.01, up to 1,000 draws. "laplace" gives 1,000.
+        and an R-hat of 1.01, up to 1,000 draws. "laplace" gives 1,000, or as few as 200 for
+        thousands of samples.
     tune, chains
         As in `pm.sample`. The default is 100 tuning steps, or 300 with `extend`.
     target_accept

@@ -6,10 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from bayesops.deconvolution.inference.pilot.mismatch import measure_mismatch
+from bayesops.deconvolution.inference.pilot.preparation import prepare
 from bayesops.deconvolution.inputs.cohort import assemble
-from bayesops.deconvolution.inputs.reference_cohort import atlas_of_pure_samples
-from bayesops.deconvolution.inputs.type_markers import alike_types
 from bayesops.deconvolution.simulate import simulate_cohort
 from tests.deconvolution.test_references import coverage, quick, rmse, width
 
@@ -22,11 +20,10 @@ def codes(result):
 
 def assert_sound(counts, sheet):
     cohort = assemble(counts, sheet, None, None)
-    atlas = atlas_of_pure_samples(cohort)
-    found = measure_mismatch(cohort, atlas)
-    assert not found.has_batch_effect
-    assert not found.has_missing_source
-    assert len(set(alike_types(atlas, same_protocol=True))) == len(cohort.sources)
+    fitted, specification, mismatch = prepare(cohort, 100, 0)
+    assert not mismatch.has_batch_effect
+    assert list(fitted.sources) == list(cohort.sources)
+    assert len(set(specification.design.alike)) == len(cohort.sources)
 
 
 @settings(max_examples=15)
@@ -63,11 +60,31 @@ def test_a_batch_effect_is_modelled():
     assert width(result) > 2 * width(clean)
 
 
-def test_a_missing_source_names_the_remedy():
-    counts, sheet, _, _ = simulate_cohort(genes=1000, unknown=True)
-    result = quick(counts, sheet)
+def test_a_missing_source_is_fitted_as_other():
+    counts, sheet, truth, _ = simulate_cohort(genes=1000, unknown=True)
+    result, truth = quick(counts, sheet), truth.rename(columns={"tumor": "other"})
     assert codes(result) == {"missing_source"}
-    assert "--unknown" in result.warnings[result.warning_codes.index("missing_source")]
+    assert set(result.proportions["source"]) == set(truth)
+    assert rmse(result, truth) < 0.07
+    assert coverage(result.proportions, truth) > 0.8
+
+
+@pytest.mark.parametrize(
+    ("case", "line"), [("missing_quietly", "H1975"), ("missing_source", "HCC827")]
+)
+def test_a_real_line_without_pure_samples_is_fitted_as_other(shared, case, line):
+    folder = shared / "cases/cohorts" / case
+    truth = pd.read_csv(folder / "truth.csv", index_col=0).rename(columns={line: "other"})
+    result = quick(folder / "counts.csv.gz", folder / "samples.csv")
+    assert "other" in set(result.proportions["source"])
+    assert coverage(result.proportions, truth) > 0.7
+
+
+def test_real_shallow_pure_samples_of_another_batch(shared):
+    folder = shared / "cases/cohorts/shallow_reference"
+    result = quick(folder / "counts.csv.gz", folder / "samples.csv")
+    assert codes(result) == {"batch_effect"}
+    assert rmse(result, pd.read_csv(folder / "truth.csv", index_col=0)) < 0.08
 
 
 def test_twins_get_wide_intervals_and_a_sum():

@@ -150,6 +150,7 @@ def test_applys_density_of_one_sample():
         families.LogNormal(-3.0, 1.0),
         families.StudentT(5.0, 1.0, 0.5),
         families.Exponential(np.array(0.1)),
+        families.Gamma(np.array(0.4), np.array(0.1)),
         families.Beta(np.array(9.0), np.array(3.0)),
     ],
     ids=lambda family: type(family).__name__,

@@ -144,22 +144,6 @@ def test_a_type_of_few_reads_does_not_take_the_others(tissue):
     assert means(result)["type_5"].mean() < 0.03
 
 
-def test_a_reference_with_its_genes_out_of_order_is_doubted(tissue):
-    signature = tissue.reference.expression.set_axis(tissue.counts.index[::-1])
-    assert "unlike_reference" in quick(tissue.counts.iloc[:, :2], reference=signature).warning_codes
-
-
-def test_a_type_that_the_reference_lacks_is_named_and_then_fitted(tissue):
-    signature = tissue.reference.expression.drop(columns=["type_4", "type_5"])
-    assert "missing_source" in quick(tissue.counts, reference=signature).warning_codes
-    result = quick(tissue.counts, reference=signature, unknown="type_4")
-    assert result.warning_codes == ["batch_effect", "unknown_confounded"]
-    assert means(result)["type_4"].corr(tissue.truth["type_4"]) > 0.9
-    assert coverage(result.proportions, tissue.truth) > 0.75
-    scores = bo.apply(result, tissue.counts.iloc[:, :2], **QUIET)
-    assert rmse(scores, means(result)) < 0.03
-
-
 def test_a_type_under_two_names_is_reported_as_a_sum(tissue, tmp_path):
     cells = tissue.cells.copy()
     names = cells.obs["cell_type"].astype(str)

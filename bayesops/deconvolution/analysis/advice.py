@@ -37,8 +37,8 @@ def describe_scale(cohort: Cohort, proportions: pd.DataFrame) -> str:
         return "The reference fixed the scale. Its errors shift every sample the same way."
     if cohort.n_cell_types:
         return (
-            f"The reference and the library sizes fixed the scale, that of {cohort.sources[-1]} "
-            "loosely. Their errors shift every sample the same way."
+            f"The reference fixed the scale, and that of {cohort.sources[-1]} loosely. Its errors "
+            "shift every sample the same way."
         )
     if _rests_on_prior(cohort):
         return "Only the prior fixed the scale."
@@ -69,7 +69,7 @@ def _resemblance(cohort: Cohort) -> dict[str, float]:
     """
     if not len(sources := np.flatnonzero(cohort.defined_by(Evidence.PURE))):
         return {}
-    rows = representative_samples(cohort.pure_source)
+    rows = representative_samples(cohort)
     genes = evenly_spaced(np.flatnonzero(cohort.counts.max(axis=1) > 0), _RESEMBLANCE_GENES)
     rates = cohort.counts_of(genes, rows) / cohort.totals[rows, None] * np.median(cohort.totals)
     mixtures = rates[cohort.is_mixture[rows]]

@@ -109,7 +109,7 @@ def infer_expression(
     moves[mixtures] = (draws / fractions[mixtures] - 1).transpose(1, 2, 0)
     with np.errstate(divide="ignore"):
         abundance = np.log(fractions * cohort.totals[:, None])
-    rows = representative_samples(cohort.pure_source)
+    rows = representative_samples(cohort)
     log_mean, log_sd = np.empty((2, sources, len(cohort.genes)))
     parts = np.empty((sources, len(cohort.genes), len(mixtures)), "float32")
 

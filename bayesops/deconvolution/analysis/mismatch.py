@@ -10,7 +10,12 @@ from bayesops.deconvolution.inference.pilot.mismatch import Mismatch
 from bayesops.deconvolution.inputs.cohort import Cohort, Evidence
 
 _MEDIAN_EFFECT = float(stdtrit(3, 0.75))  # in sizes
-_LEAST_RESEMBLANCE = 0.2  # nuclei beside whole tissue still have over twice this
+
+
+def _lacks_content(cohort: Cohort) -> bool:
+    if cohort.atlas is None or cohort.reference is None:
+        return False
+    return cohort.atlas.unit == "cells" and cohort.reference._unknown_content is None
 
 
 def warn_of_mismatch(
@@ -19,11 +24,11 @@ def warn_of_mismatch(
     if mismatch is None:
         return []
     cautions = []
-    if mismatch.resemblance < _LEAST_RESEMBLANCE and not of_pure_samples:
+    if mismatch.is_unlike:
         words = (
-            "No blend of the reference resembles the mixtures (correlation "
-            f"{mismatch.resemblance:.2f}), so do not rely on these fractions. Check that its gene "
-            "ids belong to its values, and that it is of the same tissue."
+            "The markers of the reference's types hardly show in the mixtures, so do not rely on "
+            "these fractions. Check that its gene ids belong to its values, and that it is of the "
+            "same tissue."
         )
         cautions.append(Caution("unlike_reference", words))
     if mismatch.has_batch_effect:
@@ -49,13 +54,20 @@ def warn_of_mismatch(
             "where much is. Add its cells to the reference, or known_ fractions of it."
         )
         cautions.append(Caution("unknown_confounded", words))
-    if mismatch.has_missing_source and Evidence.NONE not in cohort.evidence:
+    if is_loose and _lacks_content(cohort):
+        words = (
+            f"A cell of {cohort.sources[-1]} is taken to have as much mRNA as one of a typical "
+            "type. If it has more, as tumour cells often do, its share of the cells is smaller "
+            "than it seems. List it in --content (content=), or use --unit reads (unit=)."
+        )
+        cautions.append(Caution("unknown_content", words))
+    if mismatch.surplus_genes:
         symbols = io.annotate_genes(mismatch.surplus_genes)["symbol"]
         words = (
-            "The mixtures seem to hold a source that has no reference: they have far more of "
-            f"{listed(symbols.fillna(symbols.index.to_series()))} than any blend of the "
-            "sources. Its reads go to the others, whose fractions are then too high, beyond their "
-            "intervals. Add its reference, or name it with --unknown NAME (unknown=)."
+            "The mixtures hold something that has no reference, with much of "
+            f"{listed(symbols.fillna(symbols.index.to_series()))}. It is fitted as the source "
+            f"{cohort.sources[-1]!r}, whose size is known only roughly, and the intervals of the "
+            "others are wider for it. If you can, add its reference."
         )
         cautions.append(Caution("missing_source", words))
     return cautions

@@ -62,18 +62,18 @@ def earlier_fit(
     seed: int,
 ) -> EarlierFit:
     design, pilot = specification.design, specification.pilot
-    n_cell_types = design.n_cell_types
+    n_fixed = specification.n_fixed
     draws = checks.some_draws(posterior, _FIT_DRAWS)
     logs = np.zeros((draws.sizes["thinned"], 0, len(genes)))
     if "log_profile" in draws:
         logs = draws["log_profile"].to_numpy()[:, :, genes].astype(float)
     # Scaling a profile up and its abundances down changes nothing, so that is no error.
     level = np.median(logs - logs.mean(axis=0), axis=2)
-    reads = draws["reads_per_abundance"] * np.exp(-np.pad(level, ((0, 0), (n_cell_types, 0))))
+    reads = draws["reads_per_abundance"] * np.exp(-np.pad(level, ((0, 0), (n_fixed, 0))))
     draws = draws.assign(reads_per_abundance=reads)
     profiles = np.exp(logs - level[:, :, None])
     mean, profile = profiles.mean(axis=0), pilot.profile[:, genes]
-    profile[n_cell_types:] = np.where(np.isfinite(profile[n_cell_types:]), np.log(mean), -np.inf)
+    profile[n_fixed:] = np.where(np.isfinite(profile[n_fixed:]), np.log(mean), -np.inf)
     point = replace(
         pilot.of_samples(slice(0)),
         profile=profile,
@@ -97,7 +97,7 @@ class SampleDensity:
     """The model's log density of one mixture's abundances and latents, given the profiles."""
 
     def __init__(self, point: Point) -> None:
-        self._sources = len(point.profile)
+        self._sources, self._concentrations = len(point.profile), point.concentrations
         x, counts, dispersion = pt.dmatrix(), pt.dmatrix(), pt.dvector()
         latents = x[:, self._sources :] if point.ranks.any() else None
         logp = mixture_logp(
@@ -117,11 +117,15 @@ class SampleDensity:
     ) -> np.ndarray:
         """For each row of `x`, which holds the log abundances and then the latents."""
         logs, latents = x[:, : self._sources], x[:, self._sources :]
-        prior = priors.abundance(counts.sum() / exposure, self._sources).log_density(logs)
+        prior = priors.abundance(counts.sum(keepdims=True) / exposure, self._concentrations)
         logp = self._likelihood(
             np.hstack([exposure * np.exp(logs), latents]), np.tile(counts, (len(x), 1)), dispersion
         )
-        return logp + prior.sum(axis=1) + priors.LATENT.log_density(latents).sum(axis=1)
+        return (
+            logp
+            + prior.log_density(logs).sum(axis=1)
+            + priors.LATENT.log_density(latents).sum(axis=1)
+        )
 
 
 def _metropolis(log_weights: np.ndarray, rng: np.random.Generator) -> np.ndarray:

@@ -19,7 +19,7 @@ _WELL_EXPRESSED = 0.1  # of the average gene's reads; fainter genes are mostly c
 
 def _summarise(cohort: Cohort) -> tuple[np.ndarray, np.ndarray]:
     """Each source's mean profile, with the mixtures' last; and the replicates' `moments`."""
-    rows = representative_samples(cohort.pure_source)
+    rows = representative_samples(cohort)
     groups = [*np.flatnonzero(cohort.defined_by(Evidence.PURE)), MIXTURE]
     profiles = np.empty((len(groups), len(cohort.genes)))
     of_replicates = np.zeros((2, len(cohort.genes)))

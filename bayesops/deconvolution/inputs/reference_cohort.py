@@ -79,7 +79,7 @@ def assemble_with_reference(
 
 def atlas_of_pure_samples(cohort: Cohort) -> Atlas:
     """Of the sources that have them, which come first."""
-    rows = representative_samples(cohort.pure_source)
+    rows = representative_samples(cohort)
     genes = np.flatnonzero(cohort.counts.max(axis=1) > 0)
     counts = {
         cohort.sources[j]: cohort.counts_of(genes, rows[cohort.pure_source[rows] == j])
@@ -89,13 +89,29 @@ def atlas_of_pure_samples(cohort: Cohort) -> Atlas:
     return make_atlas(reference, cohort.genes, genes, np.ones(len(cohort.genes), bool), "reads")
 
 
+def with_other_source(cohort: Cohort) -> Cohort:
+    """With a last source that nothing defines: "other", or "other 2" if that name is taken."""
+    taken, name, number = {*map(io.source_key, cohort.sources)}, "other", 1
+    while io.source_key(name) in taken:
+        number += 1
+        name = f"other {number}"
+    gaps = np.full(len(cohort.mixtures), np.nan)
+    return replace(
+        cohort,
+        sources=cohort.sources.insert(len(cohort.sources), name),
+        evidence=(*cohort.evidence, Evidence.NONE),
+        estimates=np.column_stack([cohort.estimates, gaps]),
+        known=np.column_stack([cohort.known, gaps]),
+    )
+
+
 def with_pure_samples_as_reference(cohort: Cohort, atlas: Atlas) -> Cohort:
     """The mixtures alone, for pure samples that come from another batch."""
     mixed = cohort.is_mixture
     return replace(
         cohort,
         samples=cohort.mixtures,
-        evidence=(Evidence.REFERENCE,) * len(cohort.sources),
+        evidence=tuple(Evidence.REFERENCE if e is Evidence.PURE else e for e in cohort.evidence),
         pure_source=cohort.pure_source[mixed],
         counts=cohort.counts[:, mixed],
         totals=cohort.totals[mixed],

@@ -22,8 +22,11 @@ _TYPE = ("source", "celltype", "type", "cluster", "label")
 _CONTENT = ("content", "mrnacontent", "rnacontent", "mrna", "cellsize", "size")
 
 
-def with_content(reference: Reference, source: ContentSource) -> Reference:
-    """The reference, with the given content in place of any that it shows itself."""
+def with_content(reference: Reference, source: ContentSource, unknown: object = None) -> Reference:
+    """The reference, with the given content in place of any that it shows itself.
+
+    The `unknown` source may have a row too.
+    """
     is_file = not isinstance(source, Mapping | pd.Series | pd.DataFrame)
     if isinstance(source, Mapping | pd.Series):
         source = pd.DataFrame(list(source.items()), columns=["source", "content"])
@@ -53,7 +56,9 @@ def with_content(reference: Reference, source: ContentSource) -> Reference:
             f"{name} gives no content for {listed(lacking)}: it lists {listed(labels, 8)}. Give "
             "one row to each type of the reference, with its name and its mRNA content."
         )
-    notes += left_out([n for n in labels if source_key(n) not in keys], "row", "of other types")
+    of_unknown = source_key(unknown) if isinstance(unknown, str) else ""
+    others = [label for label in labels if source_key(label) not in (*keys, of_unknown)]
+    notes += left_out(others, "row", "of other types")
     notes = [note.within("The content: ") for note in table.notes + notes]
     report(notes)
     return replace(
@@ -62,6 +67,7 @@ def with_content(reference: Reference, source: ContentSource) -> Reference:
         notes=(*reference.notes, *notes),
         _files=(*reference._files, name) if is_file else reference._files,
         _content_from="given",
+        _unknown_content=given.get(of_unknown),
     )
 
 

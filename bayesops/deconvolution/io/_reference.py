@@ -11,7 +11,7 @@ MOST_TYPES = 100  # more suggests a column of cells or clusters, or a transposed
 _CELLS_FOR_HALF_WEIGHT = 20  # a donor with many more cells than this counts no more than another
 _PRIOR_DONORS = 4  # donors' worth of weight that a type's average variation gets, for each gene
 _READS_TO_SEE_VARIATION = 10  # with fewer in a donor, a gene's variation is mostly noise
-_SIGNATURE_DEPTH = 1e6  # a signature does not say how many reads it rests on
+_SIGNATURE_DEPTH = 1e6  # reads that a signature is taken to rest on, unless it shows fewer
 _WHOLE_TRANSCRIPTOME = 10_000  # genes; so many hold nearly all of a cell's RNA
 # Cells give up to tens of thousands of molecules, a few for each gene. CPM give a hundred for each.
 _MOST_PER_CELL_AND_GENE = 10
@@ -61,6 +61,7 @@ class Reference:
     _files: tuple[str, ...] = ()
     _lengths: pd.Series = field(default_factory=lambda: pd.Series(dtype=float))  # of its genes
     _content_from: Literal["cells", "signature", "given"] | None = None  # None if it is not known
+    _unknown_content: float | None = None  # of the source that it lacks, if that was given
 
     def __repr__(self) -> str:
         title = f"A reference of {len(self.types)} types and {len(self.expression):,} genes"
@@ -169,7 +170,10 @@ def reference_from_signature(signature: pd.DataFrame) -> Reference:
     for name, column in signature.astype(float).items():
         values, content = column.to_numpy(), column.sum()
         # Whole numbers are counts, and show their own depth.
-        reads = _SIGNATURE_DEPTH if (values % 1).any() else content
+        reads = content
+        if (values % 1).any():  # in a mean of cells, the smallest value above zero is one read
+            one_read = values[values > 0].min() if (values == 0).any() else 0.0
+            reads = content / max(one_read, content / _SIGNATURE_DEPTH)
         summary = {
             "cells": 0,
             "donors": 0,

@@ -6,7 +6,6 @@ mode, the rough sd and the draws are of that value too.
 """
 
 from dataclasses import dataclass
-from typing import ClassVar
 
 import numpy as np
 from scipy.special import expit, logit, polygamma
@@ -70,7 +69,6 @@ class StudentT:
 @dataclass(frozen=True)
 class Exponential:
     lam: np.ndarray
-    CURVATURE_AT_MODE: ClassVar[float] = 1.0
 
     def constrain(self, value: np.ndarray) -> np.ndarray:
         return np.exp(value)
@@ -82,10 +80,31 @@ class Exponential:
         return 1 - self.lam * np.exp(value)
 
     def mode_and_sd(self) -> tuple[Parameter, Parameter]:
-        return -np.log(self.lam), self.CURVATURE_AT_MODE**-0.5
+        return -np.log(self.lam), 1.0
 
     def draw(self, rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
         return np.log(rng.exponential(1 / self.lam, shape))
+
+
+@dataclass(frozen=True)
+class Gamma:
+    alpha: np.ndarray
+    beta: np.ndarray
+
+    def constrain(self, value: np.ndarray) -> np.ndarray:
+        return np.exp(value)
+
+    def log_density(self, value: np.ndarray) -> np.ndarray:
+        return self.alpha * value - self.beta * np.exp(value)
+
+    def gradient(self, value: np.ndarray) -> np.ndarray:
+        return self.alpha - self.beta * np.exp(value)
+
+    def mode_and_sd(self) -> tuple[Parameter, Parameter]:
+        return np.log(self.alpha / self.beta), self.alpha**-0.5
+
+    def draw(self, rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
+        return np.log(rng.gamma(self.alpha, 1 / self.beta, shape))
 
 
 @dataclass(frozen=True)
@@ -110,4 +129,4 @@ class Beta:
         return logit(rng.beta(self.alpha, self.beta, shape))
 
 
-type Family = Normal | StudentT | Beta | Exponential
+type Family = Normal | StudentT | Beta | Exponential | Gamma

@@ -4,7 +4,6 @@ import numpy as np
 
 from bayesops.deconvolution.model import priors
 from bayesops.deconvolution.model.expected import Expected, ExpectedWithoutFactors
-from bayesops.deconvolution.model.families import Exponential
 from bayesops.deconvolution.model.mean import Point
 
 
@@ -29,10 +28,9 @@ def gene_precision(expected: Expected, from_priors: np.ndarray) -> np.ndarray:
     return fisher + from_priors[..., None] * np.eye(fisher.shape[1])
 
 
-def sample_prior_precision(sources: int, size: int) -> np.ndarray:
-    """(p,): for a sample's log abundances, then its latents."""
-    is_abundance = np.arange(size) < sources
-    return np.where(is_abundance, Exponential.CURVATURE_AT_MODE, priors.LATENT.sigma**-2)
+def sample_prior_precision(point: Point) -> np.ndarray:
+    """(p,): for a sample's log abundances, at their mode, then its latents."""
+    return np.append(point.concentrations, np.full(point.ranks.sum(), priors.LATENT.sigma**-2))
 
 
 def sample_score(point: Point, expected: Expected, counts: np.ndarray) -> np.ndarray:
@@ -43,8 +41,7 @@ def sample_score(point: Point, expected: Expected, counts: np.ndarray) -> np.nda
 
 
 def sample_precision(point: Point, expected: Expected) -> np.ndarray:
-    sources = len(point.profile)
-    from_priors = sample_prior_precision(sources, sources + point.ranks.sum())
+    from_priors = sample_prior_precision(point)
     if isinstance(expected, ExpectedWithoutFactors):
         return expected.pairs_by_sample(expected.information) + np.diag(from_priors)
     return precision(sample_features(point, expected), expected.information, from_priors)

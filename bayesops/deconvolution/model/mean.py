@@ -31,6 +31,7 @@ class Point:
     ranks: np.ndarray  # (J,)
     dispersion: np.ndarray  # (J, G)
     independence: float = 0.0  # the part of the noise that each source draws for itself
+    concentration: np.ndarray | float = 1.0  # (J,): of the fractions' Dirichlet prior
 
     def of_samples(self, samples: np.ndarray | slice) -> "Point":
         return replace(self, abundance=self.abundance[samples], latents=self.latents[samples])
@@ -40,6 +41,10 @@ class Point:
         """The (source, factor) pairs in use."""
         sources, factors = np.nonzero(np.arange(self.basis.shape[1]) < self.ranks[:, None])
         return sources, factors
+
+    @property
+    def concentrations(self) -> np.ndarray:
+        return np.full(len(self.profile), self.concentration)
 
     def parts(self) -> np.ndarray:
         """Each source's expected counts, (J, S, G)."""

@@ -18,8 +18,10 @@ class Platform:
     size: float  # the scale of the effects
     length_slope: float
     level_covariance: np.ndarray  # (J, J): of the sources' log levels
+    blur: np.ndarray  # (J,): how far each of those falls by one sd of `priors.BLUR`
     dispersion: np.ndarray  # (G,): of the counts themselves, before markers are weighted
-    log_reads: np.ndarray  # (J,): the prior mean of the log reads per unit of abundance
-    log_reads_sd: np.ndarray  # (J,); only the types' against an unknown source's matters
+    # Of the log reads per unit of abundance, for an unknown source whose profile is sampled.
+    log_reads: np.ndarray  # (J,): the prior mean
+    log_reads_sd: np.ndarray  # (J,): zero where the pilot fit gave all sources one unit
     content: np.ndarray  # (J,): mRNA per cell; one throughout for shares of the reads
     log_content_sd: np.ndarray  # (J,)

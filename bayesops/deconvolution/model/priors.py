@@ -4,7 +4,14 @@ import numpy as np
 
 from bayesops.deconvolution.inputs.cohort import Evidence, Roles
 from bayesops.deconvolution.inputs.subsets import log_mean_profile
-from bayesops.deconvolution.model.families import Beta, Exponential, LogNormal, Normal, StudentT
+from bayesops.deconvolution.model.families import (
+    Beta,
+    Exponential,
+    Gamma,
+    LogNormal,
+    Normal,
+    StudentT,
+)
 
 _MARKER_SOURCE_SHARE = 0.2  # of a mixture's reads
 _LEAST_LEFT = 0.05  # of a gene's reads, that the tumour is expected to have
@@ -33,8 +40,16 @@ LENGTH_SLOPE = Normal(sigma=0.5)  # of the platform effect, on the logarithm of 
 LEVEL_SD = 0.7  # of a type's log level, where the markers do not show it: that of a flat prior
 PLATFORM_INFORMATION = 2 / 3  # of Student's t with 3 degrees, beside a normal of the same scale
 MARKERS_IN_COMMON = 0.35  # the sd of what a type's markers share of the effect, over its size
-UNKNOWN_LEVEL = 2.0  # the sd of its log level, over that size: either can pass for the other
-LOG_CONTENT_SD, UNMEASURED_LOG_CONTENT_SD = 0.2, 0.5
+# How much higher all markers are in the types that they do not mark, in logarithms over that size.
+# They were picked for being low there, so the bulk more often has them higher than lower.
+BLUR = Normal(0.3, 1.75)
+OTHER_SHARE = Normal(-1.0, 1.5)  # the logit of an unknown source's share: from 3% to 80%
+OTHER_PROFILE = StudentT(3.0)  # its log profile, about a typical type's
+# The counts would be the same if its profile held some of each type. These are the sds that this
+# adds to its own log level, and, times its share, to those of the types.
+OTHER_LEVEL_SD, BESIDE_OTHER_SD = 0.5, 0.85
+LOG_CONTENT_SD = 0.2
+UNMEASURED_LOG_CONTENT_SD = 0.7  # a tumour cell can have three times the mRNA of a lymphocyte
 CONTENT_ERROR = Normal()
 SPLIT = Exponential(np.asarray(1.0))  # sources that cannot be told apart divide their sum at random
 
@@ -81,12 +96,13 @@ def log_profile(centre: np.ndarray, spread: float | np.ndarray = 1.0) -> Student
     return StudentT(degrees, np.where(np.isfinite(centre), centre, 0.0), spread)
 
 
-def abundance(reads: np.ndarray, sources: int | np.ndarray) -> Exponential:
-    """For samples with these reads and numbers of sources.
+def abundance(reads: np.ndarray, concentration: np.ndarray) -> Gamma:
+    """For samples with these reads (S,). The concentrations are (J,) or (S, J).
 
-    Independent exponentials put a flat Dirichlet on the fractions.
+    Independent gammas of one rate put a Dirichlet on the fractions.
     """
-    return Exponential(sources / reads)
+    rate = concentration.sum(axis=-1, keepdims=True) / reads[:, None]
+    return Gamma(*(np.array(part) for part in np.broadcast_arrays(concentration, rate)))
 
 
 def purest(in_the_pilot_fit: float) -> Beta:

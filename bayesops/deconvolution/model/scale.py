@@ -91,11 +91,16 @@ def _fit_conversion(
 
 
 def _reference_conversion(design: Design, pilot: Point, platform: Platform) -> Conversion:
-    """The reference says how its types' reads compare. Library sizes set them beside an unknown."""
+    """The reference says how its types' reads compare.
+
+    Library sizes set them beside an unknown source, unless the pilot fit has done so.
+    """
     sources, n_cell_types = len(design.sources), design.n_cell_types
-    if n_cell_types == sources:
-        ones, error = np.ones(sources), np.linalg.cholesky(platform.level_covariance)
-        return Conversion(ones, 0 * ones, np.zeros((sources, len(design.samples))), error)
+    if n_cell_types == sources or not platform.log_reads_sd.any():
+        covariance = platform.level_covariance + np.outer(platform.blur, platform.blur)
+        ones, error = np.ones(sources), np.linalg.cholesky(covariance)
+        shift = -platform.blur * priors.BLUR.mu / priors.BLUR.sigma
+        return Conversion(ones, shift, np.zeros((sources, len(design.samples))), error)
     of_types = logsumexp(pilot.abundance[:, :n_cell_types], axis=1)
     abundance = np.column_stack([of_types, pilot.abundance[:, n_cell_types]])
     prior = platform.log_reads[-2:], platform.log_reads_sd[-2:]

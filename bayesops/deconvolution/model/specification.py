@@ -10,7 +10,7 @@ import numpy as np
 from bayesops.deconvolution.inputs.cohort import Evidence
 from bayesops.deconvolution.inputs.design import Design
 from bayesops.deconvolution.model import priors
-from bayesops.deconvolution.model.families import Family, StudentT
+from bayesops.deconvolution.model.families import Exponential, Family, StudentT
 from bayesops.deconvolution.model.information import sample_precision
 from bayesops.deconvolution.model.mean import Factors, Point, Tensor, factors_of
 from bayesops.deconvolution.model.platform import Platform
@@ -82,8 +82,16 @@ class Specification:
     design: Design
     pilot: Point  # it fixes the dispersions and the loadings
     centre: np.ndarray  # (J, G): of the log profiles' prior
-    spread: np.ndarray  # (J, G): its scale
+    spread: np.ndarray  # (J, G): its scale; zero for a profile that is fixed
     platform: Platform | None = None  # with a reference
+
+    @cached_property
+    def n_fixed(self) -> int:
+        """How many sources, from the first, have fixed profiles.
+
+        Beside a reference, all do. Only in saved results is an unknown source's profile sampled.
+        """
+        return self.design.n_cell_types if self.spread.any() else len(self.spread)
 
     @cached_property
     def coords(self) -> dict[str, list[str]]:
@@ -93,14 +101,14 @@ class Specification:
             "mixture": list(design.mixtures),
             "reference": list(design.samples[~design.is_mixture]),
             "source": list(design.sources),
-            "learnt_source": list(design.sources[design.n_cell_types :]),
+            "learnt_source": list(design.sources[self.n_fixed :]),
             "gene": list(design.genes),
             "factor": [f"{design.sources[j]} {k + 1}" for j, k in factors],
         }
 
     @property
     def profile_prior(self) -> StudentT:
-        learnt = slice(self.design.n_cell_types, None)
+        learnt = slice(self.n_fixed, None)
         return priors.log_profile(self.centre[learnt], self.spread[learnt])
 
     @cached_property
@@ -120,7 +128,7 @@ class Specification:
         has_markers = design.marker_shares is not None or design.n_cell_types > 0
         is_bounded = has_markers and not design.has_measurements
         optional = {
-            "log_profile": design.n_cell_types < len(design.sources),
+            "log_profile": self.n_fixed < len(design.sources),
             "reference_abundance": not design.n_cell_types,
             "content_error": self.data.scale.log_content_sd.any(),
             "split": (self.data.scale.alike.sum(axis=1) > 1).any(),
@@ -149,15 +157,15 @@ class Specification:
             observed_counts=design.observed,
             exposure=design.exposure,
             dispersion=self.pilot.expected().dispersion_at(design.exposure),
-            fixed_profiles=self.pilot.profile[: design.n_cell_types],
-            absent=np.where(np.isfinite(self.centre[design.n_cell_types :]), 0.0, -np.inf),
+            fixed_profiles=self.pilot.profile[: self.n_fixed],
+            absent=np.where(np.isfinite(self.centre[self.n_fixed :]), 0.0, -np.inf),
             pure=np.eye(sources)[design.pure_source[~mixed]],
             factors=factors_of(self.pilot),
             scale=scale,
             priors={
                 "log_profile": self.profile_prior,
-                "abundance": priors.abundance(np.tile(reads[mixed, None], sources), sources),
-                "reference_abundance": priors.abundance(reads[~mixed], 1),
+                "abundance": priors.abundance(reads[mixed], self.pilot.concentrations),
+                "reference_abundance": Exponential(1 / reads[~mixed]),
                 "latents": priors.LATENT,
                 "conversion_error": priors.CONVERSION_ERROR,
                 "purest": priors.purest(float(scale.purest_in_pilot)),
@@ -188,7 +196,7 @@ class Specification:
 
     def values_at(self, point: Point) -> dict[str, np.ndarray]:
         """The inverse of `point_at`."""
-        mixed, learnt = self.design.is_mixture, point.profile[self.design.n_cell_types :]
+        mixed, learnt = self.design.is_mixture, point.profile[self.n_fixed :]
         return {
             "log_profile": np.where(np.isfinite(learnt), learnt, 0.0),
             "abundance": point.abundance[mixed],

@@ -32,13 +32,14 @@ _PLATFORM_AXES = {
     "length_slope": (),
     "level_covariance": ("source", "other_source"),
     "dispersion": ("gene",),
-} | dict.fromkeys(("log_reads", "log_reads_sd", "content", "log_content_sd"), ("source",))
+} | dict.fromkeys(("blur", "log_reads", "log_reads_sd", "content", "log_content_sd"), ("source",))
 
 
 def to_groups(specification: Specification) -> dict[str, xr.DataTree]:
     design, pilot = specification.design, specification.pilot
     arrays = {name: (axes, getattr(design, name)) for name, axes in _DESIGN_AXES.items()}
     arrays |= {f"pilot_{name}": (axes, getattr(pilot, name)) for name, axes in _PILOT_AXES.items()}
+    arrays["pilot_concentration"] = (("source",), pilot.concentrations)
     arrays["centre"] = (("source", "gene"), specification.centre)
     arrays["spread"] = (("source", "gene"), specification.spread)
     arrays["marker_source"] = (("gene",), design.marker_source)
@@ -73,7 +74,9 @@ def from_groups(idata: xr.DataTree) -> Specification:
         **{name: data[name].to_numpy() for name in _DESIGN_AXES},
     )
     pilot = Point(**{name: data[f"pilot_{name}"].to_numpy()[()] for name in _PILOT_AXES})
+    pilot.concentration = np.asarray(data.get("pilot_concentration", 1.0))
     spread, platform = np.asarray(data.get("spread", np.ones_like(centre))), None
     if design.n_cell_types:
+        data["platform_blur"] = data.get("platform_blur", xr.zeros_like(data["platform_content"]))
         platform = Platform(**{n: data[f"platform_{n}"].to_numpy()[()] for n in _PLATFORM_AXES})
     return Specification(design, pilot, centre, spread, platform)

@@ -11,6 +11,7 @@ _WINSORISE_AT = (
     3.0  # times the median gene's variance: a few outlying genes must not set the average
 )
 _LEAST_AVERAGE = 1e-3  # the moments can come out negative
+_LEAST_WEIGHT = 1e-3  # weights are divided by
 _ROUNDS_BEFORE_DISPERSION = 4  # until the abundances have settled, their error would pass for noise
 
 
@@ -29,6 +30,19 @@ def estimate_dispersion(
     average = (winsorised + _PRIOR_COUNTS * TYPICAL_DISPERSION) / (weight.sum() + _PRIOR_COUNTS)
     expected = np.maximum(between_donors, max(average, _LEAST_AVERAGE))
     return shrunken_dispersion(sums, weight, expected)
+
+
+def marker_weights(shares: np.ndarray, marker_source: np.ndarray) -> np.ndarray:
+    """The square of its own source's share of each marker, beside that source's best marker.
+
+    Where other types give most of a marker's reads, its changes are mostly theirs, and the
+    smallest error in their profiles passes for a change in its own type.
+    """
+    weights = np.ones(len(marker_source))
+    for j in np.unique(marker_source):
+        own = shares[j, marker_source == j]
+        weights[marker_source == j] = (own / own.max()) ** 2
+    return np.maximum(weights, _LEAST_WEIGHT)
 
 
 def with_weights(dispersion: np.ndarray, mean: np.ndarray, weights: np.ndarray) -> np.ndarray:

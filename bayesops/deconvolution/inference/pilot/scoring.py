@@ -37,8 +37,8 @@ def update_samples(point: Point, counts: np.ndarray) -> tuple[float, np.ndarray]
     """One step for abundances and latents. Returns its size, and each sample's covariance."""
     expected, count, present = point.expected(), len(point.profile), np.isfinite(point.abundance)
     gradient = sample_score(point, expected, counts)
-    prior = priors.abundance(np.maximum(counts.sum(axis=1), 1), present.sum(axis=1))
-    gradient[:, :count] += present * prior.gradient(point.abundance.T).T
+    prior = priors.abundance(np.maximum(counts.sum(axis=1), 1), present * point.concentrations)
+    gradient[:, :count] += prior.gradient(point.abundance)
     gradient[:, count:] += priors.LATENT.gradient(point.latents[:, *point.active])
     step, covariance = _solve(gradient, sample_precision(point, expected))
     fractions = softmax(point.abundance, axis=1)

@@ -91,7 +91,7 @@ def _add_factors(
 
 
 def fit_pilot(design: Design, factors: int | None) -> Specification:
-    rows = representative_samples(design.pure_source)
+    rows = representative_samples(design)
     counts, pure_source = design.counts[rows], design.pure_source[rows]
     reads, is_mixture = counts.sum(axis=1), pure_source == MIXTURE
     centre = priors.profile_centre(design, design.marker_source, counts, reads, is_mixture)

@@ -20,7 +20,8 @@ if TYPE_CHECKING:
     import pymc as pm
     from distributed import Client
 
-_APPROXIMATE_DRAWS = 1000  # the error of a mean is then 3% of the posterior sd
+_APPROXIMATE_DRAWS = (200, 1000)  # the error of a mean is then 7% or 3% of the posterior sd
+_MOST_VALUES = 15_000_000  # of the fractions' draws, to bound the memory
 
 
 class Inference(NamedTuple):
@@ -89,6 +90,7 @@ def infer(
     else:
         with reporter.task("Checking the approximation"):
             divergence = laplace.check(whitening, density, rng)
-        idata = laplace.draw(whitening, recorder, settings.draws or _APPROXIMATE_DRAWS, rng)
+        draws = np.clip(_MOST_VALUES // specification.pilot.abundance.size, *_APPROXIMATE_DRAWS)
+        idata = laplace.draw(whitening, recorder, settings.draws or int(draws), rng)
     model = recorder.extension.model if recorder.extension else None
     return Inference(idata, divergence, model, recorder.added, tuning)

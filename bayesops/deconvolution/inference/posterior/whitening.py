@@ -191,7 +191,7 @@ def from_information(
     point = specification.point_at(centre)
     expected, sources = point.expected(), len(point.profile)
     of_samples, of_genes = _positions(specification, layout)
-    sample_prior = information.sample_prior_precision(sources, of_samples.shape[1])
+    sample_prior = information.sample_prior_precision(point)
     gene_prior = specification.profile_prior.precision(centre["log_profile"]).T
     covariance = np.linalg.inv(information.sample_precision(point, expected))
     samples = Conditionals.from_covariance(of_samples, covariance, sources)
