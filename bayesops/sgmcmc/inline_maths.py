@@ -15,7 +15,7 @@ from pytensor.graph import Apply, FunctionGraph, Op, Variable
 from pytensor.graph.replace import graph_replace
 from pytensor.graph.rewriting.basic import dfs_rewriter, node_rewriter
 from pytensor.graph.traversal import toposort
-from pytensor.scalar.basic import Composite, Exp, Tanh
+from pytensor.scalar.basic import Composite, Exp, ScalarType, Tanh
 from pytensor.scalar.math import Sigmoid, Softplus
 from pytensor.tensor.elemwise import Elemwise
 from pytensor.tensor.subtensor import AdvancedSubtensor
@@ -29,19 +29,30 @@ _BEFORE_FUSION = 48.9  # after the rewrites that look for the usual ops
 _AFTER_FUSION = 49.4
 
 
-class InlineSigmoid(Sigmoid):
+class _OfFloats:
+    """Keeps the class's name and the input's dtype, which PyTensor 3.3 takes as arguments."""
+
+    def __init__(self) -> None:
+        self.output_types_preference = _same_type
+
+
+def _same_type(of_input: ScalarType) -> list[ScalarType]:
+    return [of_input]
+
+
+class InlineSigmoid(_OfFloats, Sigmoid):
     name = "inline_sigmoid"
 
 
-class InlineSoftplus(Softplus):
+class InlineSoftplus(_OfFloats, Softplus):
     name = "inline_softplus"
 
 
-class InlineTanh(Tanh):
+class InlineTanh(_OfFloats, Tanh):
     name = "inline_tanh"
 
 
-class InlineExp(Exp):
+class InlineExp(_OfFloats, Exp):
     name = "inline_exp"
 
 
