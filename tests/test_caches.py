@@ -60,7 +60,7 @@ def run(tmp_path):
     }
     places = {"HOME": tmp_path / "file/home", "TMPDIR": tmp_path / "temporary"}
 
-    def run(script, **variables):
+    def run(script, status=0, **variables):
         added = places | {"PYTHONPATH": PACKAGE} | variables
         process = subprocess.run(
             [sys.executable, "-c", script],
@@ -69,7 +69,7 @@ def run(tmp_path):
             capture_output=True,
             text=True,
         )
-        assert process.returncode == 0, process.stderr
+        assert process.returncode == status, process.stderr
         return process
 
     return run
@@ -101,7 +101,7 @@ from bayesops.cli import main
 sys.argv[1:] = "demo --quiet --draws 10 --tune 10 --chains 1 -o result".split()
 main()
 """
-    process = run(script)
+    process = run(script, status=3)  # ten draws do not converge
     assert (tmp_path / "result/report.html").exists()
     assert process.stderr.count("BAYESOPS_CACHE_DIR") == 1
 

@@ -28,6 +28,7 @@ RUN = """
 import inspect, os, sys
 import numba.core.caching, numpy as np, nutpie.compile_pymc, pymc as pm, pytensor
 import pytensor.link.numba.dispatch, scipy.linalg, threadpoolctl
+import anndata  # it sets off ArviZ's lazy import of JAX, which sets variables
 
 def definitions():
     found = {}
@@ -44,6 +45,10 @@ def definitions():
 def threads():
     return {pool["filepath"]: pool["num_threads"] for pool in threadpoolctl.threadpool_info()}
 
+quiet = {"progressbar": False, "compute_convergence_checks": False, "random_seed": 1}
+with pm.Model():  # PyMC rebinds some of its own names, and loads more libraries, on its first run
+    pm.Normal("x")
+    pm.sample(1, tune=0, chains=1, **quiet)
 threadpoolctl.threadpool_limits(2)
 before, pools, environment = definitions(), threads(), dict(os.environ)
 plain = pytensor.shared(np.ones(1))
@@ -58,7 +63,6 @@ with pm.Model() as model:
     weights = pm.Dirichlet("weights", np.ones(2), initval=[0.4, 0.6])
     bo.MixtureMultinomial("y", 500, weights, profiles=profiles, observed=data)
     names, starts = dict(model.named_vars), dict(model.rvs_to_initial_values)
-    quiet = {"progressbar": False, "compute_convergence_checks": False, "random_seed": 1}
     pm.sample(20, tune=20, chains=1, **quiet)
     idata = bo.sample_sgmcmc(20, tune=20, chains=1, **quiet)
     bo.compute_log_likelihood(idata)

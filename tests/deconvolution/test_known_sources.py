@@ -105,6 +105,7 @@ def test_a_higher_target_acceptance_takes_shorter_steps(run):
 def test_laplace_agrees_with_nuts_and_loads_no_compiler(run):
     script = """
 import sys
+sys.modules["sparse"] = None  # comes with Bambi; xarray would import it, and it Numba
 from bayesops.cli import main
 try:
     main()
