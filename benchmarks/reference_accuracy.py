@@ -222,6 +222,8 @@ def hard_references() -> None:
         except bo.InputError:
             rows.append([name, "refused", "", "", ""])
             return
+        if "unknown_content" in result.warning_codes:  # the fractions are shares of the RNA
+            truth = (truth * content).div((truth * content).sum(axis=1), axis=0)
         table = pd.concat([result.proportions, result.sums])
         table["source"] = table["source"].replace(r"^CD8T_0 \+.*", "CD8T", regex=True)
         rows.append([name, *error_and_coverage(table, truth), ", ".join(result.warning_codes)])
@@ -232,7 +234,7 @@ def hard_references() -> None:
     add("The same, with CD8 cells split into ten; their sum", "subclusters")
     add("Spots of eight cells", "spots")
     add("Pure samples", "sorted_pure", unit="reads")
-    add("A tumour, by --unknown", "unknown_tumour", unknown="tumor")
+    add("A tumour, by --unknown, in shares of the RNA", "unknown_tumour", unknown="tumor")
     add("The same, with its --content", "unknown_tumour", unknown="tumor", content=content)
     print_table("Hard references", ["Case", "RMSE", *COVERAGES, "Warnings"], rows)
 

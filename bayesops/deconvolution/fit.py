@@ -196,7 +196,7 @@ def deconvolve(
     cell_type, donor
         The columns of the single cells' `obs`, as in `read_reference`.
     unit
-        "cells", the default with a reference, or "reads". If the types' mRNA content is not known,
+        "cells", the default with a reference, or "reads". If a source's mRNA content is not known,
         the fractions are shares of the reads anyway. `result.run["options"]["unit"]` says which.
     content
         Each type's mRNA per cell, on any scale: a dict, a Series, or a file or DataFrame with the
@@ -269,7 +269,6 @@ def deconvolve(
         "reference": record.plain(reference),
         "cell_type": record.plain(cell_type),
         "donor": record.plain(donor),
-        "unit": units.unit_of(cohort),
         "content": record.plain(content),
         "factors": factors,
         "method": method,
@@ -282,6 +281,7 @@ def deconvolve(
     with cluster.connect(client) as connection, one_blas_thread():
         with reporter.task("Choosing genes, pilot fit"):
             cohort, specification, mismatch = prepare(cohort, n_genes, factors)
+        options["unit"] = units.unit_of(cohort)
         options["n_genes"] = n_genes or (
             len(specification.design.genes) if cohort.n_cell_types else DEFAULT_GENES
         )

@@ -30,12 +30,18 @@ def case(shared, name):
     return folder / "bulk.csv.gz", folder / "signature.csv.gz", truth
 
 
+def shares_of_rna(of_cells, content):
+    rna = of_cells * content
+    return rna.div(rna.sum(axis=1), axis=0)
+
+
 def test_a_type_that_the_reference_lacks_is_fitted_as_other(tissue, signature, tmp_path):
     lacking = signature.drop(columns="type_4")
-    truth = tissue.truth.rename(columns={"type_4": "other"})
+    truth = shares_of_rna(tissue.truth, signature.sum()).rename(columns={"type_4": "other"})
     quick(tissue.counts, reference=lacking).save(tmp_path / "out")
     result = bo.load(tmp_path / "out")
     assert {"missing_source", "unknown_content"} <= set(result.warning_codes)
+    assert result.run["options"]["unit"] == "reads" and "shares of the RNA" in result.unit
     assert means(result)["other"].corr(truth["other"]) > 0.9
     assert coverage(result.proportions, truth) > 0.85
     assert rmse(bo.apply(result, tissue.counts.iloc[:, :2], **QUIET), means(result)) < 0.03
@@ -48,6 +54,7 @@ def test_a_type_that_the_reference_lacks_is_fitted_as_other(tissue, signature, t
 def test_the_unknown_sources_content_can_be_given(tissue, signature):
     options = {"reference": signature.drop(columns="type_4"), "unknown": "type_4"}
     result = quick(tissue.counts, content=signature.sum(), **options)
+    assert result.run["options"]["unit"] == "cells"
     assert "unknown_content" not in result.warning_codes
     assert rmse(result, tissue.truth) < 0.06
 
@@ -141,9 +148,13 @@ def test_real_spots(shared):
     assert found[truth == 0].sum(axis=1).mean() < 0.12
 
 
-def test_a_real_tumour_is_measured_and_spares_the_t_cells(shared):
+@pytest.mark.parametrize("has_content", [False, True])
+def test_a_real_tumour_is_measured_and_spares_the_t_cells(shared, has_content):
     bulk, signature, truth = case(shared, "unknown_tumour")
     content = pd.read_csv(signature.with_name("control.csv.gz"), index_col=0).sum()
-    found = means(quick(bulk, reference=signature, unknown="tumor", content=content))
+    given = content if has_content else None
+    result = quick(bulk, reference=signature, unknown="tumor", content=given)
+    assert result.run["options"]["unit"] == ("cells" if has_content else "reads")
+    found, truth = means(result), truth if has_content else shares_of_rna(truth, content)
     assert found["tumor"].mean() == pytest.approx(truth["tumor"].mean(), abs=0.1)
     assert found["CD8T"].corr(truth["CD8T"]) > 0.85

@@ -12,12 +12,6 @@ from bayesops.deconvolution.inputs.cohort import Cohort, Evidence
 _MEDIAN_EFFECT = float(stdtrit(3, 0.75))  # in sizes
 
 
-def _lacks_content(cohort: Cohort) -> bool:
-    if cohort.atlas is None or cohort.reference is None:
-        return False
-    return cohort.atlas.unit == "cells" and cohort.reference._unknown_content is None
-
-
 def warn_of_mismatch(
     cohort: Cohort, mismatch: Mismatch | None, of_pure_samples: bool
 ) -> list[Caution]:
@@ -54,11 +48,11 @@ def warn_of_mismatch(
             "where much is. Add its cells to the reference, or known_ fractions of it."
         )
         cautions.append(Caution("unknown_confounded", words))
-    if is_loose and _lacks_content(cohort):
+    if cohort.atlas is not None and cohort.atlas.lacks_content:
         words = (
-            f"A cell of {cohort.sources[-1]} is taken to have as much mRNA as one of a typical "
-            "type. If it has more, as tumour cells often do, its share of the cells is smaller "
-            "than it seems. List it in --content (content=), or use --unit reads (unit=)."
+            f"The mRNA content of {cohort.sources[-1]} is not known, so all fractions are shares "
+            "of the RNA, not of the cells. For cells, name it with --unknown (unknown=), and give "
+            "its content beside the other types' in --content (content=)."
         )
         cautions.append(Caution("unknown_content", words))
     if mismatch.surplus_genes:

@@ -29,6 +29,11 @@ def describe_unit(cohort: Cohort) -> str:
                 "how much mRNA a cell of each type has. For cells, give that to deconvolve with "
                 "--content (content=)."
             )
+        if cohort.atlas.lacks_content:
+            return (
+                "Fractions are shares of the RNA, not of the cells: it is not known how much mRNA "
+                f"a cell of {cohort.sources[-1]} has."
+            )
         if cohort.atlas.unit == "cells":
             return f"Fractions are shares of the cells, {_OF_CELLS[origin]}."
     return "Fractions are shares of the reads, not of cells or of RNA mass."

@@ -32,6 +32,7 @@ class Atlas:
     content: np.ndarray  # mRNA per cell
     content_error: np.ndarray
     unit: str  # "cells" only if the content is known
+    lacks_content: bool = False  # whether it would be "cells", but for a source without a reference
 
     def of_genes(self, genes: np.ndarray) -> Self:
         names = ("rows", "profile", "error", "donor_variance", "log_length", "is_usable")

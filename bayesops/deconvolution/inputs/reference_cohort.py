@@ -105,6 +105,16 @@ def with_other_source(cohort: Cohort) -> Cohort:
     )
 
 
+def with_unit_of_unknown_source(cohort: Cohort) -> Cohort:
+    """Without that source's mRNA content, no source's share of the cells is known."""
+    atlas, reference = cohort.atlas, cohort.reference
+    if atlas is None or reference is None or atlas.unit == "reads":
+        return cohort
+    if reference._unknown_content or np.isfinite(cohort.known).any():
+        return cohort
+    return replace(cohort, atlas=replace(atlas, unit="reads", lacks_content=True))
+
+
 def with_pure_samples_as_reference(cohort: Cohort, atlas: Atlas) -> Cohort:
     """The mixtures alone, for pure samples that come from another batch."""
     mixed = cohort.is_mixture

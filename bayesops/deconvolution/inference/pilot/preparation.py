@@ -21,6 +21,7 @@ from bayesops.deconvolution.inputs.reference_cohort import (
     atlas_of_pure_samples,
     with_other_source,
     with_pure_samples_as_reference,
+    with_unit_of_unknown_source,
 )
 from bayesops.deconvolution.inputs.type_markers import alike_types, choose_markers, marker_count
 from bayesops.deconvolution.model.specification import Specification
@@ -119,6 +120,7 @@ def _check_and_fit(
         if not is_named:
             genes = _surplus_genes(cohort, panel, source, other)
             cohort, mismatch = with_other_source(cohort), mismatch._replace(surplus_genes=genes)
+        cohort = with_unit_of_unknown_source(cohort)
 
     if not cohort.n_cell_types:
         if other is None and not mismatch.has_batch_effect:

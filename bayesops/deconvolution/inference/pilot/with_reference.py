@@ -92,7 +92,7 @@ def _content(cohort: Cohort) -> tuple[np.ndarray, np.ndarray]:
         return content, sd
     if given := cohort.reference._unknown_content:
         return np.append(content, given), np.append(sd, priors.LOG_CONTENT_SD)
-    typical = np.exp(np.log(content).mean())
+    typical = np.exp(np.log(content).mean())  # a prior, which the sheet's known_ values correct
     return np.append(content, typical), np.append(sd, priors.UNMEASURED_LOG_CONTENT_SD)
 
 
