@@ -14,6 +14,7 @@ from bayesops.ops.fourier.op import Resize
 from bayesops.ops.framework.base import FusedOp
 from tests.ops.cases import CASES, TYPICAL
 from tests.ops.driver import PYTHON, assert_close, check_case, compile_case, graph, variable
+from tests.ops.test_edges import check_against_the_direct_sum
 
 pytestmark = pytest.mark.slow
 
@@ -118,6 +119,10 @@ def test_a_bucket_out_of_range_is_refused(device):
     out = bo.ops.compact_bilinear_pooling(x, x, 4, h1=buckets, device=device)
     with pytest.raises(ValueError, match="from 0 to output_dim - 1"):
         out.eval({buckets: [0, 4]}, mode=PYTHON)
+
+
+def test_a_long_filter_gives_the_direct_sum(device):
+    check_against_the_direct_sum(PYTHON, device)
 
 
 def test_a_field_and_its_density(device):

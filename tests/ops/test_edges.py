@@ -98,6 +98,27 @@ def test_a_causal_filter_keeps_zeros_and_ignores_the_future(mode):
     assert_allclose(effect[:-1], lfilter(weights, 1, spending[:-1]))
 
 
+def check_against_the_direct_sum(mode, device="cpu"):
+    """Long filters, with stretches of zeros, values of very different sizes, and NaN."""
+    x, y = pt.vectors("x", "y")
+    function = pytensor.function([x, y], ops.convolve(x, y, mode="causal", device=device), mode)
+    spending, weights = np.zeros(5000), 0.9 ** np.arange(400)
+    spending[[1000, 1200, 3000]] = 1e6, 3.0, 1e-9
+    for signal, taps in [
+        (spending, weights),
+        (np.append(spending[1:], np.nan), weights),
+        (np.where(spending == 3, np.inf, spending), weights),
+        (spending, np.append(weights[1:], np.nan)),
+        (spending[990:1010], np.array([1.0, 0.5, np.nan])),
+    ]:
+        assert_allclose(function(signal, taps), np.convolve(signal, taps)[: len(signal)], 1e-7)
+
+
+@pytest.mark.parametrize("mode", [PYTHON, pytest.param("JAX", marks=pytest.mark.slow)])
+def test_a_long_filter_gives_the_direct_sum(mode):
+    check_against_the_direct_sum(mode)
+
+
 def mixture(weights, x=((0.0, 1.0), (3.0, 3.0)), diagonal=1.0):
     arrays = [np.array(x), np.array(weights), np.array([[0.0, 0], [3, 3]])]
     arrays.append(np.array([np.eye(2), [[diagonal, np.nan], [0.5, 1]]]))

@@ -3,6 +3,9 @@
 The value and both gradients are correlations, out[t] = sum_j taps[j] * signal[t + j + shift]. The
 part of the signal that they read is first copied to a frame, with zeros outside the signal. The
 sum is then taken directly, or by FFT over the flattened frame, in blocks (overlap-save).
+
+The FFT's error follows the largest values, and it spreads a NaN over its block. So each result
+that is too small to trust, or not finite, is summed again directly.
 """
 
 import numpy as np
@@ -11,7 +14,7 @@ from numpy import ndarray
 from rocket_fft import c2r, good_size, r2c
 
 from bayesops._cpu.jit import kernel, subroutine
-from bayesops._cpu.simd import WIDE, fma, load, load_whole, store
+from bayesops._cpu.simd import WIDE, fma, full, load, load_whole, store, total
 
 FULL, SAME, VALID, CAUSAL = range(4)
 MODES = {"full": FULL, "same": SAME, "valid": VALID, "causal": CAUSAL}
@@ -19,6 +22,9 @@ MODES = {"full": FULL, "same": SAME, "valid": VALID, "causal": CAUSAL}
 # log(n) for each entry. So a filter this short, or so few products in all, go directly.
 SHORT_FILTER = 256
 FEW_PRODUCTS = 1_000_000
+# The FFT's error is at most about 1e-16 of the product of the inputs' norms. A result above this
+# share of that product has its sign and eight digits.
+LEAST_TRUSTED = 1e-8
 BLOCKS_AT_ONCE = 8  # DUCC vectorises across the transforms of one call
 LAST = np.array([1])
 
@@ -94,7 +100,7 @@ def _correlate_by_fft(signal: ndarray, taps: ndarray, out: ndarray) -> None:
     blocks = np.empty((min(count, BLOCKS_AT_ONCE), size))
     spectra = np.empty((len(blocks), size // 2 + 1), np.complex128)
     tap_spectra = np.empty_like(spectra)
-    total = np.zeros((1, size // 2 + 1), np.complex128)
+    summed = np.zeros((1, size // 2 + 1), np.complex128)
     splits_taps = len(taps) > len(out)
     if not splits_taps:
         _transform_blocks(taps, np.intp(0), step, len(taps), blocks[:1], tap_spectra)
@@ -105,7 +111,7 @@ def _correlate_by_fft(signal: ndarray, taps: ndarray, out: ndarray) -> None:
             _transform_blocks(taps, first * step, step, step, chunk, tap_spectra)
             for row in range(len(chunk)):
                 for k in range(spectra.shape[1]):
-                    total[0, k] += spectra[row, k] * tap_spectra[row, k].conjugate()
+                    summed[0, k] += spectra[row, k] * tap_spectra[row, k].conjugate()
             continue
         for row in range(len(chunk)):
             for k in range(spectra.shape[1]):
@@ -116,7 +122,7 @@ def _correlate_by_fft(signal: ndarray, taps: ndarray, out: ndarray) -> None:
             for i in range(len(piece)):
                 piece[i] = chunk[row, i]
     if splits_taps:
-        c2r(total, blocks[:1], LAST, False, 1 / size, 1)
+        c2r(summed, blocks[:1], LAST, False, 1 / size, 1)
         for i in range(len(out)):
             out[i] = blocks[0, i]
 
@@ -135,15 +141,64 @@ def _spread(box: ndarray, frame: ndarray) -> ndarray:
 
 
 @subroutine
-def _add_by_fft(frame: ndarray, taps: ndarray, out: ndarray) -> None:
+def _dot(left: ndarray, right: ndarray) -> float:
+    sums = full(0.0, WIDE)
+    for i in range(0, len(left), WIDE):
+        sums = fma(load(left, i, WIDE), load(right, i, WIDE), sums)
+    return total(sums)
+
+
+@subroutine
+def _norm(values: ndarray) -> float:
+    return np.sqrt(_dot(values.reshape(-1), values.reshape(-1)))
+
+
+@subroutine
+def _support(values: ndarray) -> tuple[int, int]:
+    """The stretch of the last axis outside which all values are zero."""
+    start, stop = 0, values.shape[2]
+    while start < stop and not values[:, :, start].any():
+        start += 1
+    while start < stop and not values[:, :, stop - 1].any():
+        stop -= 1
+    return start, stop
+
+
+@subroutine
+def _sum_at(signal: ndarray, taps: ndarray, at: Triple, used: tuple[int, int]) -> float:
+    """sum_j taps[j] * signal[at + j], where the signal has that entry and j[2] is `used`."""
+    start, stop, result = max(-at[2], used[0]), min(signal.shape[2] - at[2], used[1]), 0.0
+    if start < stop:
+        for j0 in range(max(-at[0], 0), min(len(signal) - at[0], len(taps))):
+            for j1 in range(max(-at[1], 0), min(signal.shape[1] - at[1], taps.shape[1])):
+                window = signal[at[0] + j0, at[1] + j1, at[2] + start : at[2] + stop]
+                result += _dot(taps[j0, j1, start:stop], window)
+    return result
+
+
+@subroutine
+def _add_by_fft(
+    signal: ndarray, shift: Triple, frame: ndarray, taps: ndarray, out: ndarray
+) -> None:
     _, rows, columns = frame.shape
     flat = np.empty(((len(out) - 1) * rows + out.shape[1] - 1) * columns + out.shape[2])
     _correlate_by_fft(frame.reshape(-1), _spread(taps, frame), flat)
+    least = LEAST_TRUSTED * _norm(frame) * _norm(taps)
+    # Zeros at the ends add nothing, unless they meet an infinity or a NaN.
+    if np.isfinite(least):
+        used, (first, last) = _support(taps), _support(frame)
+    else:
+        used, (first, last) = (0, taps.shape[2]), (0, columns)
     for t0 in range(out.shape[0]):
         for t1 in range(out.shape[1]):
             line = flat[(t0 * rows + t1) * columns :]
             for t2 in range(out.shape[2]):
-                out[t0, t1, t2] += line[t2]
+                result = line[t2]
+                if not least < abs(result) < np.inf:
+                    at = t0 + shift[0], t1 + shift[1], t2 + shift[2]
+                    overlap = max(used[0], first - t2), min(used[1], last - t2)
+                    result = _sum_at(signal, taps, at, overlap)
+                out[t0, t1, t2] += result
 
 
 @subroutine
@@ -179,14 +234,16 @@ def _correlate(
         max(signals.shape[2], filters.shape[2]),
     )
     for s, p, q in np.ndindex(batch):
-        _fill_frame(_member(signals, s, p, q), shift, frame)
+        signal = _member(signals, s, p, q)
+        _fill_frame(signal, shift, frame)
         given = _member(filters, s, p, q).reshape(-1)
         for j in range(len(given)):
             flat_taps[j] = given[np.uintp(len(given) - 1 - j if reverse else j)]
-        if direct:
+        # A tap that is not finite would make NaN of the frame's padding too.
+        if direct and np.isfinite(_dot(flat_taps, flat_taps)):
             _add_directly(frame, taps, _member(out, s, p, q))
         else:
-            _add_by_fft(frame, taps, _member(out, s, p, q))
+            _add_by_fft(signal, shift, frame, taps, _member(out, s, p, q))
 
 
 @subroutine

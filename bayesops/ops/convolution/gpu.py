@@ -61,7 +61,19 @@ def _by_fft(
     of_signals = rfftn(gpu, _box(gpu, signals, frame, shift), axes)
     of_taps = rfftn(gpu, _box(gpu, taps, frame, origin), axes)
     product = multiply_spectra(gpu, of_signals, of_taps, conjugate=True)
-    return _box(gpu, irfftn(gpu, product, (*product[0].shape[:3], *frame), axes), box, origin)
+    out = _box(gpu, irfftn(gpu, product, (*product[0].shape[:3], *frame), axes), box, origin)
+    gpu.kernels(_SOURCE, out.dtype).sum_again(
+        *(groups_for(out.size), signals, taps, out, _energies(gpu, signals), _energies(gpu, taps)),
+        *(out.size, *signals.shape[1:], *taps.shape[1:], *box, *shift),
+    )
+    return out
+
+
+def _energies(gpu: Runtime, batch: Array) -> Array:
+    """Each member's sum of squares."""
+    squares = gpu.empty((math.prod(batch.shape[:3]), math.prod(batch.shape[3:])), np.float64)
+    gpu.kernels(_SOURCE, batch.dtype).square(groups_for(batch.size), batch, squares, batch.size)
+    return linalg.sum_axis(gpu, squares, 1)
 
 
 class _Plan:

@@ -1,6 +1,5 @@
 """`convolve` and its Ops."""
 
-import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
@@ -42,8 +41,8 @@ def convolve(
 ) -> TensorVariable:
     """Convolve two real tensors, as `scipy.signal.convolve`: ``out[t] = sum_j y[j] * x[t - j]``.
 
-    Nothing wraps around: `x` is zero beyond its ends. A filter of up to 256 entries is applied
-    directly, so a result that should be zero is exactly zero. A long one is applied by FFT.
+    Nothing wraps around: `x` is zero beyond its ends. The result is that of the direct sum, also
+    where a long filter is applied by FFT: zeros stay zero, and a NaN spoils only the sums it is in.
 
     Parameters
     ----------
@@ -140,7 +139,14 @@ class Convolution(DifferentiableOp):
         return Launches(gpu.value, example_lengths=_EXAMPLE_LENGTHS)
 
     def jax_function(self, node: Apply) -> Callable[..., Sequence["jax.Array"]]:
-        return lambda x, y: [_convolve_in_jax(self, x, y)]
+        from bayesops.ops.convolution import in_jax
+
+        def convolved(x: "jax.Array", y: "jax.Array") -> list["jax.Array"]:
+            self.check_shapes([x.shape, y.shape])
+            (shape,) = self.output_shapes([x.shape, y.shape])
+            return [in_jax.convolve(x, y, MODES[self.mode], shape)]
+
+        return convolved
 
     def gradient_type(self) -> type[GradientOp]:
         return ConvolutionGradient
@@ -166,29 +172,3 @@ class ConvolutionGradient(GradientOp):
             return [partial if wanted else jax.numpy.zeros((0,) * 5) for partial, wanted in pairs]
 
         return pull_back
-
-
-def _convolve_in_jax(op: Convolution, x: "jax.Array", y: "jax.Array") -> "jax.Array":
-    import jax
-    from jax.scipy import signal
-
-    op.check_shapes([x.shape, y.shape])
-    (shape,) = op.output_shapes([x.shape, y.shape])
-    if not x.size * y.size:
-        return jax.numpy.zeros(shape, x.dtype)
-    mode, n, k = MODES[op.mode], x.shape[2:], y.shape[2:]
-    method = "direct" if cpu.is_direct(math.prod(n), math.prod(k)) else "fft"
-    unused = tuple(axis for axis in (0, 1) if n[axis] == k[axis] == 1)
-
-    def one_pair(data: jax.Array, taps: jax.Array) -> jax.Array:
-        if cpu.slides_x(mode, data.size, taps.size):
-            data, taps = taps, data
-        padding = []
-        for axis, count in enumerate(shape[3:]):
-            start = cpu.output_start(mode, n[axis], k[axis])
-            padding.append((taps.shape[axis] - 1 - start, start + count - data.shape[axis], 0))
-        frame = jax.lax.pad(data, jax.numpy.zeros((), data.dtype), padding).squeeze(unused)
-        out = signal.convolve(frame, taps.squeeze(unused), "valid", method, precision="highest")
-        return out.reshape(shape[3:])
-
-    return jax.vmap(jax.vmap(jax.vmap(one_pair, (None, 0)), (0, None)))(x, y)
