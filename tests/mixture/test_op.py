@@ -268,6 +268,20 @@ def test_the_float32_kernel_keeps_five_digits(noise, depth, spread, **shape):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("mode", [PYTHON, "JAX"])
+def test_float32_at_thirty_million_reads(mode):
+    rng = np.random.default_rng(0)
+    profiles, weights = rng.dirichlet(np.ones(2000), 3), rng.dirichlet(np.ones(3), 8)
+    counts = rng.multinomial(30_000_000, weights @ profiles)
+    exact = stats.multinomial(30_000_000, weights @ profiles).logpmf(counts)
+    free = pt.fmatrix()
+    logp = bo.ops.mixture_logp(counts.astype("float32"), free, np.log(profiles).astype("float32"))
+    got = logp.eval({free: weights.astype("float32")}, mode=mode)
+    assert got.dtype == "float32"
+    np.testing.assert_allclose(got, exact, rtol=0, atol=0.01)
+
+
+@pytest.mark.slow
 def test_float32_stays_float32():
     data = problem(5, 2, 40, rank=2, dispersion=1)
     single = {name: array.astype("float32") for name, array in data.items()}

@@ -75,6 +75,17 @@ def _mix(given: Mapping[str, TensorVariable], normalize: bool) -> _Mixture:
     return _mix_logits(given["weights"], logits, normalize)
 
 
+def _widened(w: _Mixture, weights: TensorVariable, normalize: bool) -> _Mixture:
+    """In float64, and with its true sum: the multinomial multiplies that error by the reads."""
+    peak, relative = w.peak.astype("float64"), w.relative.astype("float64")
+    if not normalize or w.relative.dtype == "float64":
+        return _Mixture(peak, relative)
+    total = (pt.exp(peak) * relative).sum(axis=1, keepdims=True)
+    true_total = weights.astype("float64").sum(axis=1, keepdims=True)
+    drift = pt.where(total > 0, true_total / pt.where(total > 0, total, 1), 1)
+    return _Mixture(peak, relative * disconnected_grad(drift))
+
+
 def _kept(values: TensorVariable, mask: TensorVariable | None) -> TensorVariable:
     return values if mask is None else pt.where(mask, values, pt.zeros((), values.dtype))
 
@@ -101,7 +112,7 @@ def _terms_of_the_mean(
     """The Poisson or negative binomial log-pmf, less c log(mean) - lgamma(c + 1)."""
     if dispersion is None:
         return -mean
-    dispersion = pt.where(dispersion <= 0, 1, dispersion)
+    dispersion = pt.where(dispersion <= 0, 1, dispersion).astype(mean.dtype)
     # A negative mean gives -inf in the end, and must not give NaN on the way there.
     x = pt.maximum(mean, -1 / (2 * dispersion)) * dispersion
     return _log_rising(1 / dispersion, counts) - (counts + 1 / dispersion) * pt.log1p(x)
@@ -118,15 +129,15 @@ def plain_logp(
     invalid = (weights < 0).any(axis=1) | (counts < 0).any(axis=1)
     if "profiles" in given:
         invalid |= (given["profiles"] < 0).any(axis=(1, 2))
-    counts = disconnected_grad(pt.maximum(counts, 0).astype(dtype))
-    w = _mix(given, normalize)
+    counts = disconnected_grad(pt.maximum(counts, 0).astype("float64"))
+    w = _widened(_mix(given, normalize), weights, normalize)
     absent = w.relative <= 0
     log_w = w.peak + pt.log(pt.where(absent, 1, w.relative))
     log_conditional = log_w if mask is None else log_w - _log_kept_share(w, mask)
     invalid |= (_kept(absent, mask) if log_jacobian else absent & (counts > 0)).any(axis=1)
 
     if "exposure" in given:
-        exposure = given["exposure"]
+        exposure = given["exposure"].astype("float64")
         invalid |= (exposure < 0) | (pt.eq(exposure, 0) & (counts > 0).any(axis=1))
         if "dispersion" in given:
             invalid |= (given["dispersion"] <= 0).any(axis=1)

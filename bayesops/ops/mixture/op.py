@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pytensor.tensor as pt
+from pytensor.gradient import disconnected_grad
 from pytensor.graph import Constant
 from pytensor.graph.traversal import graph_inputs
 from pytensor.tensor import TensorLike, TensorVariable
@@ -37,6 +38,7 @@ from bayesops.ops.mixture.threaded import evaluate_on_threads
 _KERNEL_COUNT_DTYPES = ("float32", "float64", "int32", "int64")
 _COUNTS = INPUTS.index("counts")
 _THREADS_PAY_ABOVE = 100_000  # counts; waking a thread costs as much as about 20,000
+_FLOAT32_ROUNDING = 1e-6  # of a sum of weights; a softmax leaves a few times 6e-8
 
 
 def mixture_logp(
@@ -102,11 +104,6 @@ def mixture_logp(
     (S,)
         The normalised log-pmfs: `-inf` for a sample with a negative count, weight, profile or
         exposure, or a dispersion that is not positive.
-
-    Warns
-    -----
-    UserWarning
-        If `offset` looks like probabilities.
 
     Examples
     --------
@@ -201,7 +198,16 @@ def build_likelihood(
         else pt.constant(np.empty((0,) * len(axes), "bool" if name == "mask" else dtype))
         for name, axes in op.input_axes().items()
     ]
-    return Likelihood(op(*inputs), terms, is_fixed)
+    logp = op(*inputs)
+    if dtype == "float32" and noise == MULTINOMIAL and mask is None:  # a mask renormalises w
+        logp -= (terms[:, READS] * _rounding_of_sum(given["weights"])).astype(dtype)
+    return Likelihood(logp, terms, is_fixed)
+
+
+def _rounding_of_sum(weights: TensorVariable) -> TensorVariable:
+    """What each row's sum exceeds one by, if that is only rounding. Each read adds it to logp."""
+    excess = disconnected_grad(weights).astype("float64").sum(axis=1) - 1
+    return pt.where(abs(excess) <= _FLOAT32_ROUNDING, excess, 0)
 
 
 class OnePass(FusedOp):
