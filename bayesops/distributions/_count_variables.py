@@ -8,8 +8,10 @@ import pytensor.tensor as pt
 from pymc.distributions.dist_math import check_parameters
 from pymc.distributions.distribution import SymbolicRandomVariable, _support_point
 from pymc.distributions.shape_utils import rv_size_is_none
+from pymc.distributions.transforms import Transform, _default_transform
 from pymc.logprob.abstract import _logprob
 from pymc.pytensorf import normalize_rng_param
+from pytensor.gradient import undefined_grad
 from pytensor.graph import Variable, vectorize_graph
 from pytensor.graph.traversal import graph_inputs
 from pytensor.tensor import TensorLike, TensorVariable
@@ -179,6 +181,27 @@ class MixtureNegativeBinomialRV(_CountMixtureRV):
         (means, shape), phi = _means(params, w, size), params["dispersion"]
         rng, noise = gamma(1 / phi, scale=phi, size=shape, rng=rng, return_next_rng=True)
         return poisson(means * noise, rng=rng, return_next_rng=True)
+
+
+class _Rounding(Transform):
+    """Keeps sampled counts whole, though they are floats. Each count has an interval of width 1."""
+
+    name = "rounded"
+    ndim_supp = 1
+
+    def forward(self, value: TensorVariable, *inputs: Variable) -> TensorVariable:
+        return value.copy()
+
+    def backward(self, value: TensorVariable, *inputs: Variable) -> TensorVariable:
+        return pt.round(value)
+
+    def log_jac_det(self, value: TensorVariable, *inputs: Variable) -> TensorVariable:
+        return 0 * undefined_grad(value).sum(axis=-1)  # so that PyMC does not give them to NUTS
+
+
+@_default_transform.register(_CountMixtureRV)
+def _keep_whole(op: _CountMixtureRV, rv: TensorVariable) -> Transform | None:
+    return _Rounding() if rv.dtype.startswith("float") else None
 
 
 @_support_point.register(_CountMixtureRV)

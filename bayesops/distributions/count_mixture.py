@@ -92,7 +92,8 @@ class _CountMixture(Discrete):
                     f"{layout_text(axes)}."
                 )
         padded = [pt.atleast_Nd(x, n=_PADDED_RANKS.get(name, 0)) for name, x in params.items()]
-        options = {"dtype": "int64", **options, "normalize": bool(normalize)}
+        # `pm.logp` and `pm.observe` cast values to this dtype, which must hold fractions and NaN.
+        options = {"dtype": "float64", **options, "normalize": bool(normalize)}
         return super().dist(padded, names=tuple(params), device=resolve_device(device), **options)
 
 

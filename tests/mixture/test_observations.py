@@ -108,12 +108,26 @@ def test_float32_counts_add_up_to_their_float32_totals():
     assert (logp(30_000_000.0) == -np.inf).all()
 
 
-def test_a_float_variable_takes_fractions_and_nan_from_observe():
+def test_observe_and_logp_take_fractions_and_nan():
     with pm.Model() as model:
-        observe(bo.MixturePoisson, None, dtype="float64")
+        observe(bo.MixturePoisson, None)
     sources = {"weights": WEIGHTS, "profiles": PROFILES, "exposure": np.array(20)}
     exact = reference.logp(COMPLETE + 0.9, mask=KEPT, **sources)
     np.testing.assert_allclose(pointwise(pm.observe(model, {"y": WITH_NAN + 0.9}))(), exact)
+    dist = bo.MixturePoisson.dist(20, WEIGHTS, profiles=PROFILES)
+    np.testing.assert_allclose(pm.logp(dist, (WITH_NAN + 0.9).tolist()).eval(mode=PYTHON), exact)
+    whole = pointwise(pm.observe(model, {"y": COMPLETE}))()
+    np.testing.assert_allclose(whole, expected(bo.MixturePoisson))
+
+
+@pytest.mark.slow
+def test_sampled_counts_are_whole():
+    with pm.Model():
+        bo.MixturePoisson("y", 2.0, [1.0], profiles=[0.25, 0.75])
+        options = {"progressbar": False, "compile_kwargs": {"mode": PYTHON}, "random_seed": 0}
+        draws = pm.sample(1000, tune=100, chains=1, **options).posterior["y"].values[0]
+    assert (draws == draws.round()).all()
+    np.testing.assert_allclose((draws == 0).mean(axis=0), np.exp([-0.5, -1.5]), atol=0.06)
 
 
 def test_minibatches_may_have_missing_cells():
