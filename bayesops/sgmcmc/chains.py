@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 from pymc.exceptions import SamplingError
 
-from bayesops.sgmcmc.kernels import integrators
+from bayesops.sgmcmc.kernels import integrators, nuts
 from bayesops.sgmcmc.kernels.factor import Factor
 from bayesops.sgmcmc.kernels.gradients import Estimator
 from bayesops.sgmcmc.options import Options
@@ -33,6 +33,11 @@ class Plan:
     thin: int
     mean_square: np.ndarray | None = None  # where pSGLD's running average starts
     wanted_thin: int = 0  # what it would be without a cap, if tuning has found that out
+    acceptance: float | None = None  # for NUTS: what its step is tuned to
+
+    @property
+    def is_exact(self) -> bool:
+        return self.acceptance is not None
 
     @property
     def has_momentum(self) -> bool:
@@ -40,7 +45,7 @@ class Plan:
 
     def step_size[T: (float, np.ndarray)](self, step: T) -> T:
         """An integrator's step in the method's customary units."""
-        return step if self.has_momentum else step**2 / 2
+        return step if self.has_momentum or self.is_exact else step**2 / 2
 
 
 class Chain:
@@ -82,6 +87,15 @@ class Chain:
         self.state.mean_square[:] = 1.0 if known is None else known
         self.state.scalars[integrators.SQUARES_SEEN] = 0 if known is None else 10_000
         self.state.scalars[integrators.THERMOSTAT] = self.plan.friction
+        self.step_adaptation = np.zeros(4)
+        self.step_adaptation[[nuts.LOG_STEP, nuts.SETTLED_LOG_STEP]] = math.log(self.plan.step)
+
+    @property
+    def method(self) -> str:
+        if self.plan.is_exact:
+            return "nuts"
+        asked_for = self.options.method
+        return "sghmc" if asked_for == "sgld" and self.plan.has_momentum else asked_for
 
     def steps(self, fractions: np.ndarray) -> np.ndarray:
         """The integrator's steps, for fractions of the planned step size."""
@@ -129,43 +143,62 @@ class Run:
         self.total = schedule.kept.size
         self.done = 0
         self._draws = np.empty((self.total, chain.target.size))
-        self._stats = np.empty((self.total, 3))
-        self._steps = np.empty(self.total)
+        self._stats = np.empty((self.total, len(integrators.STATISTICS)))
         self._before = chain.state.position.copy()
 
     def advance(self, count: int, stop: np.ndarray | None = None) -> None:
         """Make up to `count` more iterations; how they are split up changes nothing."""
-        chain, options = self.chain, self.chain.options
         stop = np.zeros(1, bool) if stop is None else stop
         end = min(self.done + count, self.total)
+        fill = self._fill_exactly if self.chain.plan.is_exact else self._fill
+        while self.done < end and not stop[0]:
+            made, status = fill(slice(self.done, end), stop)
+            self.chain.stale = False
+            self.done += made
+            if status == integrators.NOT_FINITE:
+                self._recover()
+
+    def _fill(self, part: slice, stop: np.ndarray) -> tuple[int, int]:
+        chain, options = self.chain, self.chain.options
         dynamics = integrators.Dynamics(
             friction=chain.plan.friction,
             thermostat=options.method == "sgnht",
             adapt_diagonal=options.method == "psgld" and self._tuning,
             clip=options.step_size is None,
         )
-        while self.done < end and not stop[0]:
-            part = slice(self.done, end)
-            self._steps[part] = chain.steps(self._schedule.step_size[part])
-            made, status = integrators.advance(
-                chain.target.density,
-                chain.estimator,
-                chain.factor,
-                dynamics,
-                chain.state,
-                self._steps[part],
-                self._schedule.temperature[part],
-                int(chain.thin),
-                chain.stale,
-                chain.rng,
-                stop,
-                self._draws[part],
-                self._stats[part],
-            )
-            chain.stale = False
-            self.done += made
-            if status == integrators.NOT_FINITE:
-                self._recover()
+        return integrators.advance(
+            chain.target.density,
+            chain.estimator,
+            chain.factor,
+            dynamics,
+            chain.state,
+            chain.steps(self._schedule.step_size[part]),
+            self._schedule.temperature[part],
+            int(chain.thin),
+            chain.stale,
+            chain.rng,
+            stop,
+            self._draws[part],
+            self._stats[part],
+        )
+
+    def _fill_exactly(self, part: slice, stop: np.ndarray) -> tuple[int, int]:
+        chain = self.chain
+        return nuts.advance(
+            chain.target.density,
+            chain.estimator,
+            chain.factor,
+            chain.state,
+            chain.step_adaptation,
+            chain.plan.step,
+            chain.plan.acceptance,
+            self._tuning,
+            chain.stale,
+            chain.rng,
+            stop,
+            self._draws[part],
+            self._stats[part],
+        )
 
     def _recover(self) -> None:
         if not self._schedule.kept[self.done]:  # exploration may stray, and counts for nothing
@@ -190,8 +223,8 @@ class Run:
         plan, stats = self.chain.plan, self._kept(self._stats)
         named = {
             "lp": stats[:, integrators.LOGP],
-            "step_size": plan.step_size(self._kept(self._steps)),
-            "n_steps": np.full(len(stats), self.chain.thin),
+            "step_size": plan.step_size(stats[:, integrators.STEP]),
+            "n_steps": stats[:, integrators.STEPS_TAKEN].astype(int),
             "diverging": stats[:, integrators.DIVERGING] > 0,
         }
         if plan.has_momentum:
@@ -199,9 +232,9 @@ class Run:
         return named
 
 
-def part_of(report: Report, index: int, parts: int) -> Report:
-    """The report for one of a stage's equal parts."""
-    return lambda done: report((index + done) / parts)
+def between(report: Report, first: float, last: float) -> Report:
+    """The report for the part of a stage between two fractions."""
+    return lambda done: report(first + (last - first) * done)
 
 
 def run_together(runs: Sequence[Run], cores: int, report: Report = lambda fraction: None) -> None:

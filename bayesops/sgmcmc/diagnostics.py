@@ -2,18 +2,16 @@
 
 import logging
 import math
-import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from time import perf_counter
 
 import arviz_stats
 import numpy as np
 from xarray import DataTree
 
-from bayesops.sgmcmc import estimators
-from bayesops.sgmcmc.chains import Chain
+from bayesops.sgmcmc.chains import Chain, Report
 from bayesops.sgmcmc.target import Target
 from bayesops.sgmcmc.tuning import adaptive, calibration, planning
-from bayesops.sgmcmc.tuning.budget import Budget
 from bayesops.sgmcmc.tuning.recipes import Recipe
 
 _log = logging.getLogger("pymc")
@@ -21,97 +19,42 @@ _log = logging.getLogger("pymc")
 _TOLERATED_INFLATION = 0.1
 _TOLERATED_R_HAT = 1.1
 _THINNING_SHORTFALL = 2  # worth a warning if a draw needs this many times its steps
-_GRADIENTS_OF_NUTS = 15  # for one draw from a well-conditioned posterior
-_MOST_GRADIENTS_OF_NUTS = 1023
-_SHORT_RUN = 10.0  # seconds; compiling takes about as long
-
-
-def _seconds(action: Callable[[], object]) -> float:
-    """The best of a few tries. Only messages depend on it, and never the draws."""
-    times: list[float] = []
-    action()  # it may have to compile
-    while len(times) < 5 and sum(times) < 0.05:
-        began = time.perf_counter()
-        action()
-        times.append(time.perf_counter() - began)
-    return min(times)
+_SHARE_TO_FORECAST_FROM = 0.02  # of the draws: early, yet enough for NUTS's trees to average out
 
 
 def _duration(seconds: float) -> str:
-    if seconds < 1e-3:
-        return f"{seconds * 1e6:.0f} microseconds"
     if seconds < 1:
         return f"{seconds * 1e3:.0f} ms"
     return f"{seconds:.0f} s" if seconds < 120 else f"{seconds / 60:.0f} minutes"
 
 
-class Forecast:
-    """Estimates times from the measured cost of a gradient, for these samplers and for NUTS."""
-
-    def __init__(self, target: Target, start: np.ndarray, iterations: int) -> None:
-        """`iterations` counts those that each core must make."""
-        self._target, self._iterations = target, iterations
-        target.check_start(start)  # which also loads the compiled code
-        estimator = estimators.resized(target, estimators.plain(target), target.n_rows)
-        self._pass_seconds = self._estimate_seconds(estimator, start)
-        self._has_advised_nuts = False
-
-    def _estimate_seconds(self, estimator: estimators.Estimator, point: np.ndarray) -> float:
-        target, rng = self._target, np.random.default_rng(0)
-        count = math.ceil(1e6 / estimators.work_of(target, estimator))
-        points, before = np.tile(point, (min(count, 50), 1)), target.work_done
-        seconds = _seconds(lambda: estimators.estimates(target, estimator, points, rng))
-        target.work_done = before  # how often that ran depends on the clock
-        return seconds / len(points)
-
-    def before_set_up(self, budget: Budget) -> None:
-        _log.info(
-            f"A gradient on all the data takes {_duration(self._pass_seconds)}. Set-up may take "
-            f"{budget.passes:,} such passes, about {_duration(budget.passes * self._pass_seconds)}."
-        )
-        nuts_seconds = self._iterations * _GRADIENTS_OF_NUTS * self._pass_seconds
-        if self._target.n_rows and nuts_seconds < _SHORT_RUN:
-            self._advise_nuts(
-                f"the data are so few that it may need only {_duration(nuts_seconds)}"
-            )
-
-    def after_set_up(self, recipe: Recipe, chain: Chain) -> None:
-        target, plan, rows = self._target, chain.plan, chain.estimator.rows
-        seconds_per_work = self._estimate_seconds(chain.estimator, chain.state.position)
-        seconds_per_work /= estimators.work_of(target, chain.estimator)
-        step_seconds = seconds_per_work * planning.step_work(target, chain.estimator, plan.factor)
-        total = _duration(self._iterations * plan.thin * step_seconds)
-        _log.info(
-            f"Posterior: {recipe.name}. Method: {method_of(chain)}. Preconditioner: "
-            f"{recipe.preconditioner}. With {'all' if rows.reads_all else f'{rows.batch_size:,}'} "
-            f"rows a step and thin={plan.thin}, the chains should take about {total}."
-        )
-        if not recipe.has_one_centre:  # NUTS's trees then tend to be at their deepest
-            return
-        independent_draw = max(plan.thin, plan.wanted_thin) * step_seconds
-        if independent_draw > _gradients_of_nuts(chain) * self._pass_seconds:
-            passes = independent_draw / self._pass_seconds
-            self._advise_nuts(
-                f"a draw here costs as much as {passes:,.0f} gradients on all the data"
-            )
-
-    def _advise_nuts(self, reason: str) -> None:
-        if not self._has_advised_nuts:
-            _log.info(f"pm.sample is probably faster, and has no bias: {reason}.")
-        self._has_advised_nuts = True
-
-
-def _gradients_of_nuts(chain: Chain) -> float:
-    """For one draw. A diagonal mass matrix leaves the correlations that the factor removes."""
-    stretches = np.r_[1.0, 1 + chain.factor.gains]
-    return float(
-        np.clip(stretches.max() / stretches.min(), _GRADIENTS_OF_NUTS, _MOST_GRADIENTS_OF_NUTS)
+def announce(recipe: Recipe, chain: Chain) -> None:
+    rows = chain.estimator.rows
+    thinning = "" if chain.plan.is_exact else f", with thin={chain.thin}"
+    _log.info(
+        f"Posterior: {recipe.name}. Method: {chain.method}. "
+        f"Preconditioner: {recipe.preconditioner}. "
+        f"Sampling on {'all' if rows.reads_all else f'{rows.batch_size:,}'} rows a step{thinning}."
     )
 
 
-def method_of(chain: Chain) -> str:
-    method = chain.options.method
-    return "sghmc" if method == "sgld" and chain.plan.has_momentum else method
+def forecasting(report: Report) -> Report:
+    """A report that also logs the time of all the draws, from that of the first few.
+
+    Only this message depends on the clock, and never the draws.
+    """
+    first: tuple[float, float] | None = None
+    has_spoken = False
+
+    def forecast(done: float) -> None:
+        nonlocal first, has_spoken
+        report(done)
+        first = first or (done, perf_counter())  # the very first may have had to compile
+        if not has_spoken and done - first[0] >= _SHARE_TO_FORECAST_FROM:
+            seconds, has_spoken = (perf_counter() - first[1]) / (done - first[0]), True
+            _log.info(f"Sampling should take about {_duration(seconds)}.")
+
+    return forecast
 
 
 def noise_inflation(
@@ -155,10 +98,10 @@ def complaints(chains: Sequence[Chain], inflation: float, diverging: np.ndarray)
             f"{back_offs} time{'s' * (back_offs > 1)}. Check that it still mixes."
         )
     if count := int(diverging.sum()):
+        alternative = "" if first.plan.is_exact else f", or use {first.remedies()[0]} or NUTS"
         yield (
             f"{count} of {diverging.size} draws met curvature too sharp for the step size, and are "
-            "marked as diverging. "
-            f"Reparameterise the model, or use {first.remedies()[0]} or NUTS."
+            f"marked as diverging. Reparameterise the model{alternative}."
         )
     if first.plan.wanted_thin > _THINNING_SHORTFALL * first.thin:
         yield (

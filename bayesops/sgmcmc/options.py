@@ -9,6 +9,7 @@ from pytensor.graph import Variable
 
 from bayesops._errors import InputError
 from bayesops._wording import whole_number
+from bayesops.sgmcmc import schedules
 
 
 def check_choice(name: str, value: object, choices: tuple[object, ...]) -> None:
@@ -35,12 +36,14 @@ class Options:
     control_variates: bool = True
     friction: float | None = None
     thin: int | None = None
+    schedule: str = "constant"
     # A step method is named for its dynamics, so tuning must keep them.
     method_is_fixed: bool = False
 
     def __post_init__(self) -> None:
         check_choice("method", self.method, ("sgld", "psgld", "sghmc", "sgnht"))
         check_choice("preconditioner", self.preconditioner, ("auto", "laplace", "diagonal", None))
+        check_choice("schedule", self.schedule, schedules.KINDS)
         check_choice("control_variates", self.control_variates, (True, False))
         for name in ("batch_size", "thin"):
             if getattr(self, name) is not None:
@@ -66,6 +69,22 @@ class Options:
         """Whether tuning may turn SGLD into SGHMC: only if the user has left its steps open."""
         is_open = self.step_size is None and self.preconditioner == "auto" and not self.smoothing
         return self.method == "sgld" and is_open and not self.method_is_fixed
+
+    @property
+    def may_start_exact(self) -> bool:
+        """Whether NUTS may take SGLD's place even before any draws have failed their check."""
+        return self.may_add_momentum and self.thin is None and self.schedule == "constant"
+
+    @property
+    def is_checked(self) -> bool:
+        """A given step is the user's own trade of bias for speed; cycles do not weigh modes."""
+        return self.step_size is None and self.schedule != "cyclical"
+
+    @property
+    def may_reparameterise(self) -> bool:
+        """The other preconditioners, smoothing and step methods work on the model's variables."""
+        is_open = self.preconditioner in ("auto", "laplace") and not self.smoothing
+        return is_open and not self.method_is_fixed
 
     @property
     def may_grow_batch(self) -> bool:

@@ -1,10 +1,10 @@
 """Sample a PyMC model with stochastic gradients."""
 
 import logging
-import math
 import time
 import warnings
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -21,8 +21,9 @@ from bayesops._errors import InputError
 from bayesops._progress import Reporter
 from bayesops._wording import whole_number
 from bayesops.sgmcmc import diagnostics, schedules
-from bayesops.sgmcmc.chains import Run, run_together
-from bayesops.sgmcmc.options import Options, check_choice, check_number
+from bayesops.sgmcmc.chains import Chain, Run, run_together
+from bayesops.sgmcmc.correction import Corrector, Fault
+from bayesops.sgmcmc.options import Options, check_number
 from bayesops.sgmcmc.results import IdataOptions, Recorder
 from bayesops.sgmcmc.schedules import Schedule
 from bayesops.sgmcmc.target import Target
@@ -62,9 +63,9 @@ def sample_sgmcmc(
 
     Batches come from `pm.Minibatch` and `total_size` in the model, or from `batch_dim`. With
     neither, gradients use all the data. Set-up finds out what kind of posterior the model has,
-    and chooses the arguments that are left open. The samplers have no accept step, so they are
-    biased: the defaults keep the bias small, and `kernel_stein_discrepancy` checks it. Ctrl-C
-    returns the draws so far.
+    and chooses the arguments that are left open. Stochastic-gradient steps are slightly biased,
+    so the draws are checked with gradients on all the data. If they fail, the chains sample again
+    with shorter steps or with NUTS. Ctrl-C returns the draws so far.
 
     Parameters
     ----------
@@ -73,7 +74,8 @@ def sample_sgmcmc(
         budget grows with all three.
     method : {"sgld", "psgld", "sghmc", "sgnht"}
         SGLD gains momentum, and so becomes SGHMC, where that mixes much faster. Passing a
-        `step_size`, `preconditioner` or `smoothing` prevents that.
+        `step_size`, `preconditioner` or `smoothing` prevents that. Without those, `thin` or a
+        `schedule`, it gives way to NUTS where batches would save nothing.
         pSGLD adapts its diagonal during tuning only, since adapting for ever is biased.
     batch_dim
         The dimension of the observed variables that holds independent rows.
@@ -83,7 +85,8 @@ def sample_sgmcmc(
     step_size
         In preconditioned coordinates. For SGLD and pSGLD it is h in
         `x += h * gradient + sqrt(2 h) * noise`; for SGHMC and SGNHT, the time step. By default
-        it is the longest that the curvature and the gradient noise allow.
+        it is the longest that the curvature and the gradient noise allow. A given step is
+        never corrected, and its draws are not checked.
     smoothing
         Laplacian smoothing strength by variable, as in `{"field": 1.0}`. It is periodic, over
         all of the variable's axes, and helps only where neighbours are correlated.
@@ -117,21 +120,24 @@ def sample_sgmcmc(
     DataTree
         With the groups of `pm.sample`. `sample_stats` holds `lp` (an estimate, with batches),
         `step_size`, `n_steps`, `diverging` and, with momentum, `friction`. Its attributes record
-        what set-up chose. `noise_inflation` is the estimated fraction by which gradient noise
-        widens the posterior. For a network or a factorisation, `prediction_r_hat` and
-        `prediction_ess` take the place of the parameters' diagnostics.
+        what set-up chose, the `method` that made the draws, the result of their `check`, and any
+        `corrections`. `noise_inflation` is the estimated fraction by which gradient noise widens
+        the posterior. For a network or a factorisation, `prediction_r_hat` and `prediction_ess`
+        take the place of the parameters' diagnostics.
 
     Raises
     ------
     InputError
         If an option is invalid, or the model cannot be batched correctly.
     pymc.exceptions.SamplingError
-        If a chain stops being finite after tuning. Its `idata` holds the earlier draws, or None.
+        If no correction mends draws that are wrong, or a chain that is not checked stops being
+        finite after tuning. Its `idata` holds the draws so far, or None.
 
     References
     ----------
     Welling and Teh (2011), for SGLD; Li et al. (2016), for pSGLD; Chen, Fox and Guestrin (2014),
-    for SGHMC; Ding et al. (2014), for SGNHT; Baker et al. (2019), for control variates.
+    for SGHMC; Ding et al. (2014), for SGNHT; Baker et al. (2019), for control variates; Hoffman
+    and Gelman (2014), for NUTS.
 
     Examples
     --------
@@ -146,7 +152,15 @@ def sample_sgmcmc(
     began = time.perf_counter()
     model = modelcontext(model)
     options = Options(
-        method, batch_size, step_size, smoothing, preconditioner, control_variates, friction, thin
+        method,
+        batch_size,
+        step_size,
+        smoothing,
+        preconditioner,
+        control_variates,
+        friction,
+        thin,
+        schedule,
     )
     whole_number("draws", draws)
     whole_number("tune", tune, least=0)
@@ -159,63 +173,68 @@ def sample_sgmcmc(
         random_seed, copy=False
     ).spawn(3 + chains)
 
-    failure, reporter = None, Reporter(progressbar)
+    reporter = Reporter(progressbar)
     with one_blas_thread():
         with reporter.task("Compiling"):
             point = _initial_point(model, initvals, point_rng)
-            target = Target(model, point, batch_dim=batch_dim, batch_size=batch_size)
-            start, forecast = target.flatten(point), None
-            if not recipes.is_manual(target, options):
-                forecast = diagnostics.Forecast(
-                    target, start, math.ceil(chains / cores) * (tune + draws)
-                )
+            target = Target(model, point, None, batch_dim, batch_size, options.may_reparameterise)
+            start = target.flatten(point)
+            target.check_start(start)  # which also loads the compiled code
         with reporter.task("Set-up") as advance:
             budget = Budget(
                 target,
                 chains * (tune + draws),
                 lambda stage, spent: advance(0, stage=f"{stage}; {spent:.0%} of the budget"),
             )
-            if forecast:
-                forecast.before_set_up(budget)
             recipe, started = recipes.set_up(
                 target, options, start, tuning_rng, chain_rngs, budget, cores
             )
         setup_passes = budget.passes_spent
-        if forecast:
-            forecast.after_set_up(recipe, started[0])
         with reporter.task("Tuning", total=1) as advance:
             recipe.tune(started, tuning, cores, advance)
 
-        runs = [Run(chain, sampling, tuning=False) for chain in started]
-        try:
-            with reporter.task(f"Sampling, thin={started[0].thin}", total=1) as advance:
-                run_together(runs, cores, advance)
-        except (KeyboardInterrupt, SamplingError) as error:
-            failure = error
+        corrector = Corrector(recipe, started)
+        while True:
+            diagnostics.announce(recipe, started[0])
+            attempt = _attempt(started, sampling, corrector, cores, reporter)
+            if not (attempt.fault and corrector.correct(attempt.fault)):
+                break
+            _log.warning(corrector.history[-1])
+            with reporter.task("Tuning again", total=1) as advance:
+                corrector.tune(tune, cores, advance)
 
-    idata = None
-    if length := min(len(run.draws) for run in runs):
-        positions, stats = _stack(runs, length)
+    idata, (positions, stats, check, fault, failure) = None, attempt
+    if length := positions.shape[1]:
         attrs = {"sampling_time": time.perf_counter() - began, "tuning_steps": tune}
         idata = recorder.datatree(target, positions, stats, attrs)
+    if fault and fault.verdict == "failed" and not failure:
+        failure = fault.error()
     if isinstance(failure, SamplingError):
         failure.idata = idata
         raise failure
     if idata is None:
         raise KeyboardInterrupt("Interrupted before every chain had made a draw.")
     if failure:
-        _log.warning(f"Interrupted: returning the first {length} draws of each chain.")
+        _log.warning(f"Interrupted: returning the first {length} draws of each chain, unchecked.")
 
     inflation = diagnostics.noise_inflation(started, positions, stats["step_size"], check_rng)
     idata["sample_stats"].attrs |= {
         "recipe": recipe.name,
-        "method": diagnostics.method_of(started[0]),
+        "method": started[0].method,
         "preconditioner": recipe.preconditioner,
         "batch_size": max(chain.estimator.rows.batch_size for chain in started),
         "setup_passes": setup_passes,
         "noise_inflation": inflation,
+        "check": check,
+        "corrections": " ".join(corrector.history),
     }
     complaints = list(diagnostics.complaints(started, inflation, stats["diverging"]))
+    if fault and fault.verdict == "inconclusive":
+        complaints.append(
+            f"By the gradients at NUTS's draws, {fault.description}. If the density has a jump or "
+            "a hard boundary, gradients cannot judge it, and this means nothing. Otherwise the "
+            "chains have not mixed: use a longer tune and more draws."
+        )
     if compute_convergence_checks and not recipe.has_one_centre:
         complaints += diagnostics.check_predictions(idata, target, positions)
     elif compute_convergence_checks and any(rv in model.free_RVs for rv in recorder.variables):
@@ -228,9 +247,43 @@ def sample_sgmcmc(
     return idata
 
 
-def _stack(runs: Sequence[Run], length: int) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-    """The first draws of each run, and their statistics, with chains along the first axis."""
-    each = [run.stats for run in runs]
+class _Attempt(NamedTuple):
+    positions: np.ndarray  # (chain, draw, coordinate)
+    stats: dict[str, np.ndarray]
+    check: str = "skipped"
+    fault: Fault | None = None  # what a correction might mend
+    failure: KeyboardInterrupt | SamplingError | None = None  # what ended it early
+
+
+def _attempt(
+    chains: Sequence[Chain],
+    schedule: Schedule,
+    corrector: Corrector,
+    cores: int,
+    reporter: Reporter,
+) -> _Attempt:
+    """Make the draws, and judge them."""
+    runs = [Run(chain, schedule, tuning=False) for chain in chains]
+    try:
+        with reporter.task("Sampling", total=1) as advance:
+            run_together(runs, cores, diagnostics.forecasting(advance))
+        positions, stats = _stack(runs)
+        if not corrector.can_judge(positions.shape[1]):
+            return _Attempt(positions, stats)
+        with reporter.task("Checking"):
+            fault = corrector.judge(positions, stats)
+        return _Attempt(positions, stats, fault.verdict if fault else "passed", fault)
+    except KeyboardInterrupt as interrupt:
+        return _Attempt(*_stack(runs), failure=interrupt)
+    except SamplingError as error:
+        fault = Fault("a chain stopped being finite", is_boundary=True)
+        is_open = chains[0].options.is_checked
+        return _Attempt(*_stack(runs), fault=fault if is_open else None, failure=error)
+
+
+def _stack(runs: Sequence[Run]) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+    """As many draws as every run has, and their statistics, with chains along the first axis."""
+    each, length = [run.stats for run in runs], min(len(run.draws) for run in runs)
     stats = {name: np.array([one[name][:length] for one in each]) for name in each[0]}
     return np.array([run.draws[:length] for run in runs]), stats
 
@@ -239,7 +292,6 @@ def _timetable(
     kind: str, tune: int, draws: int, cycle_length: int, peak_temperature: float
 ) -> tuple[Schedule, Schedule]:
     """The schedules for tuning and for sampling."""
-    check_choice("schedule", kind, schedules.KINDS)
     whole_number("cycle_length", cycle_length)
     check_number("peak_temperature", peak_temperature)
     if peak_temperature < 1:

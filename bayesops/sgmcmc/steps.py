@@ -1,5 +1,6 @@
 """SGLD and SGHMC as step methods for `pm.sample`."""
 
+import logging
 import warnings
 from collections import deque
 from collections.abc import Mapping, Sequence
@@ -17,14 +18,18 @@ from pytensor.tensor.sharedvar import TensorSharedVariable
 
 from bayesops.sgmcmc import diagnostics, schedules
 from bayesops.sgmcmc.chains import Chain, Run
+from bayesops.sgmcmc.correction import Corrector
 from bayesops.sgmcmc.options import Options
 from bayesops.sgmcmc.target import Point, Target
 from bayesops.sgmcmc.tuning import recipes
 from bayesops.sgmcmc.tuning.budget import Budget
 from bayesops.sgmcmc.tuning.centred import FEWEST_DRAWS_TO_LEARN_FROM, CentredRecipe
 
+_log = logging.getLogger("pymc")
+
 _ONE_DRAW = schedules.constant(1)
 _REMEMBERED_DRAWS = 1000
+_TRIAL_DRAWS = 400  # they show an error of about a third of an sd
 # When to fit again, as fractions of tuning, since other samplers' variables have moved.
 _REFITS = (0.02, 0.1, 0.3, 0.6)
 
@@ -44,6 +49,7 @@ class _LangevinStep(BlockedStep):
         "step_size": (np.float64, []),
         "n_steps": (np.int64, []),
         "diverging": (bool, []),
+        "exact": (bool, []),
     }
     _state_class = _SamplingState
 
@@ -109,7 +115,7 @@ class _LangevinStep(BlockedStep):
         self._iteration += 1
         if self.tune:
             self._recent.append((run.draws[0], target.others()))
-        recorded = run.stats
+        recorded = run.stats | {"exact": np.array([chain.plan.is_exact])}
         stats = {name: recorded[name][0] for name in self.stats_dtypes_shapes}
         return {**point, **target.unflatten(run.draws[0])}, [stats]
 
@@ -164,8 +170,25 @@ class _LangevinStep(BlockedStep):
                 chain.follow(self._recipe.suit_others(chain.plan, draws, others))
             else:
                 chain.follow(self._recipe.rethin(chain.plan, [draws], chain.thin))
+                self._correct(chain, self._recipe)
         self._warn(chain, draws)
         self._recent.clear()
+
+    def _correct(self, chain: Chain, recipe: CentredRecipe) -> None:
+        """`pm.sample` cannot start again, so judge trial draws before it records any."""
+        corrector, count = Corrector(recipe, [chain]), min(self._draws, _TRIAL_DRAWS)
+        if not corrector.can_judge(count):
+            return
+        while True:
+            run = Run(chain, schedules.constant(count), tuning=False)
+            run.advance(count)
+            fault = corrector.judge(run.draws[np.newaxis], run.stats)
+            if not (fault and corrector.correct(fault)):
+                break
+            _log.warning(corrector.history[-1])
+            corrector.tune(self._tuning_steps, 1, lambda done: None)
+        if fault and fault.verdict == "failed":
+            raise fault.error()
 
     def _warn(self, chain: Chain, draws: np.ndarray) -> None:
         step_size = chain.plan.step_size(chain.steps(np.ones((1, 1))))

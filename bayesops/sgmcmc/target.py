@@ -1,7 +1,9 @@
 """A PyMC model as a compiled function of one flat, unconstrained vector."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cached_property
 
 import numba
 import numpy as np
@@ -22,22 +24,23 @@ from bayesops._internals.of_pytensor import dispatcher_of
 from bayesops._wording import listed
 from bayesops.ops.framework.data import FrozenInput
 from bayesops.rows import Column, graphs
-from bayesops.sgmcmc import likelihood, resident, work
-from bayesops.sgmcmc.inline_maths import numba_mode
+from bayesops.sgmcmc import likelihood, resident, standardising, work
+from bayesops.sgmcmc.inline_maths import compile_for_any_data, numba_mode
 from bayesops.sgmcmc.kernels import centring, gradients
 
 Point = Mapping[str, np.ndarray]
 
 _WORK_PER_CALL = 3e5  # a call's arrays then fit in the processor's cache
 _WORK_PER_CALL_ON_A_GPU = 1e8
+_WORK_PER_EFFECT = 15  # to undo its standardising
 
 
 class Target:
     """The log density of `values`, given the model's other variables.
 
     The data are copied, so later calls of `pm.set_data` do not reach it. `work_done` adds up the
-    cost of every evaluation from Python. Once `centring` is set, positions are in its coordinates,
-    and `unflatten` maps them back.
+    cost of every evaluation from Python. Once `centring` is set or `standardise` is called,
+    positions are in other coordinates than the model's, and `unflatten` maps them back.
     """
 
     def __init__(
@@ -47,6 +50,7 @@ class Target:
         values: Sequence[Variable] | None = None,
         batch_dim: str | None = None,
         batch_size: int | None = None,
+        may_standardise: bool = False,
     ) -> None:
         values = model.value_vars if values is None else values
         self.names = {value.name: model.values_to_rvs[value].name for value in values}
@@ -67,6 +71,8 @@ class Target:
         split = likelihood.split(model, inputs, known, weights.shape[0], batch_dim, batch_size)
         _check_deterministic(split.terms)
         self._terms = split.terms
+        self.priors = [factor.name for factor in [*model.free_RVs, *model.potentials]]
+        self.effects = standardising.find_effects(model, inputs, known) if may_standardise else {}
         self._minibatches = {v: x for v, x in known.items() if v.name == "pm.Minibatch"}
         self.n_rows, self.batch_size = split.n_rows, split.batch_size
         self.all_rows = np.arange(self.n_rows)
@@ -77,6 +83,8 @@ class Target:
             ),
         )
         self.cost, work_per_call = work.estimate(split, weights, self._known(point)), _WORK_PER_CALL
+        standardised = sum(math.prod(self.shapes[name]) for name in self.effects)
+        self.cost = self.cost._replace(fixed=self.cost.fixed + _WORK_PER_EFFECT * standardised)
         if resident.uses_gpu(split):
             split, work_per_call = resident.gather_on_gpu(split), _WORK_PER_CALL_ON_A_GPU
         # Each call also pays for every parameter.
@@ -96,22 +104,37 @@ class Target:
         unbatched = FrozenInput.like(pt.dvector("unbatched"))
         count = weights.shape[0]
 
-        logp = prior_weight[0] * pt.add(0.0, *(term.sum() for term in split.whole))
+        # Set-up can switch each term off, to study the rest.
+        whole = {name: term for name, term in split.terms.items() if term in split.whole}
+        self._switches = {name: pt.dscalar() for name in whole}
+        logp = pt.add(0.0, *(self._switches[name] * term.sum() for name, term in whole.items()))
+        logp *= prior_weight[0]
         pointwise = [pt.add(*split.pointwise).astype("float64")] if split.pointwise else []
         if pointwise:
             logp += (weights * pointwise[0]).sum()
 
         outputs = [logp, *pointwise]
+        sampled = self._inputs | {name: e.standardised for name, e in self.effects.items()}
+        settings = dict.fromkeys(self._switches.values(), np.ones(()))
+        if self.effects:
+            values = {self._inputs[name]: effect.value for name, effect in self.effects.items()}
+            outputs = graph_replace(outputs, values, strict=False)
+            outputs[0] += prior_weight[0] * pt.add(*(e.log_jacobian for e in self.effects.values()))
+            settings |= {
+                v: np.zeros(v.type.shape) for e in self.effects.values() for v in e.settings
+            }
         others = {name: v for name, v in self._inputs.items() if name not in self.slices}
         held = graphs.large_constants(outputs)
         self.unbatched, unpacked = _pack({array: array.data for array in held}, unbatched)
-        self._others, unpacked_others = _pack({v: point[n] for n, v in others.items()}, conditions)
+        variable = {v: point[name] for name, v in others.items()} | settings
+        self._others, unpacked_others = _pack(variable, conditions)
+        self._places = _lay_out({v: np.size(array) for v, array in variable.items()})
         self.other_slices = _lay_out({name: np.size(point[name]) for name in others})
         unpacked |= unpacked_others
         for column, start, end in zip(split.columns, self._edges, self._edges[1:], strict=False):
             flat = batch[int(start) * count : int(end) * count]
             unpacked[column.batch] = _unpack(flat, column.batch, (count, *column.data.shape[1:]))
-        free = {self.names[name]: self._inputs[name] for name in self.slices}
+        free = {self.names[name]: sampled[name] for name in self.slices}
         # Data become plain inputs first: the rewrites would fold constants into new ones.
         blanks = {variable: variable.type() for variable in held}
         (logp, *pointwise), gradient = differentiate(
@@ -160,12 +183,48 @@ class Target:
         if self.centring.rates.size:
             positions = np.array(positions, order="C")
             centring.to_model(self.centring, positions.reshape(-1, self.size))
-        return {
+        arrays = {
             name: positions[..., where]
             .reshape(positions.shape[:-1] + self.shapes[name])
             .astype(self.dtypes[name], copy=False)
             for name, where in self.slices.items()
         }
+        settings = [self._setting(v) for effect in self.effects.values() for v in effect.settings]
+        if not any(setting.any() for setting in settings):
+            return arrays
+        values = {name: np.empty_like(arrays[name]) for name in self.effects}
+        for index in np.ndindex(positions.shape[:-1]):
+            found = self._effect_values(*(array[index] for array in arrays.values()), *settings)
+            for array, value in zip(values.values(), found, strict=True):
+                array[index] = value
+        return arrays | values
+
+    @cached_property
+    def _effect_values(self) -> Callable[..., list[np.ndarray]]:
+        effects = self.effects
+        sampled = [
+            effects[n].standardised if n in effects else self._inputs[n] for n in self.slices
+        ]
+        settings = [variable for effect in effects.values() for variable in effect.settings]
+        return compile_for_any_data([*sampled, *settings], [e.value for e in effects.values()])
+
+    def _setting(self, variable: Variable) -> np.ndarray:
+        return self._others[self._places[variable]].reshape(variable.type.shape)
+
+    def standardise(self, name: str, precision: np.ndarray, pull: np.ndarray) -> None:
+        """From now on, positions hold this one of `effects` in units of its conditional sd."""
+        for variable, value in zip(self.effects[name].settings, (1, precision, pull), strict=True):
+            self._others[self._places[variable]] = value
+
+    @contextmanager
+    def without(self, terms: Collection[str]) -> Iterator[None]:
+        """Leave these terms out of the log density, unless they are batched."""
+        places = [self._places[v].start for name, v in self._switches.items() if name in terms]
+        self._others[places] = 0
+        try:
+            yield
+        finally:
+            self._others[places] = 1
 
     def condition_on(self, point: Point) -> None:
         """Take the values of the variables that other samplers update."""
@@ -188,11 +247,19 @@ class Target:
     ) -> tuple[float, np.ndarray, np.ndarray]:
         """The log density, its gradient and each row's log-likelihood; by default of all rows."""
         rows = self.all_rows if rows is None else rows
-        total, pointwise = np.zeros(self.size + 1), np.empty(rows.size)
-        position, weights = np.array(position, float), np.full(rows.size, weights, float)
+        total, pointwise = np.zeros((1, self.size + 1)), np.empty(rows.size)
+        position, weights = np.array([position], float), np.full(rows.size, weights, float)
         gradients.evaluate(self.density, position, rows, weights, prior_weight, total, pointwise)
         self.work_done += self.cost.of(rows.size)
-        return total[0], total[1:], pointwise
+        return total[0, 0], total[0, 1:], pointwise
+
+    def exact_gradients(self, positions: np.ndarray) -> np.ndarray:
+        """On all rows. Each chunk of rows serves every position while it is in the cache."""
+        totals, pointwise = np.zeros((len(positions), self.size + 1)), np.empty(self.n_rows)
+        positions, weights = np.array(positions, float, order="C"), np.ones(self.n_rows)
+        gradients.evaluate(self.density, positions, self.all_rows, weights, 1.0, totals, pointwise)
+        self.work_done += len(positions) * self.pass_work
+        return np.where(np.isfinite(totals[:, :1]), totals[:, 1:], np.nan)
 
     def is_finite_at(self, position: np.ndarray) -> bool:
         logp, gradient, _ = self.evaluate(position)

@@ -3,8 +3,8 @@
 import numpy as np
 import pymc as pm
 import pytest
-from scipy import special
 
+from benchmarks import sgmcmc_hierarchies as hierarchies
 from benchmarks import sgmcmc_models
 from tests.sgmcmc.helpers import assert_matches, pooled, sample
 
@@ -21,47 +21,38 @@ def test_published_posteriors(shared, name, batch_size):
     assert_matches(draws, *sgmcmc_models.published_reference(shared / "data" / name))
 
 
-def exact_hierarchy(group, y):
-    """The means and sds of tau and the effects. These integrate out, so quadrature will do."""
-    tau, sizes = np.linspace(1e-3, 2, 4000)[:, None], np.bincount(group)
-    means, variance = np.bincount(group, y) / sizes, tau**2 + 1 / sizes
-    weight = special.softmax(
-        -(tau[:, 0] ** 2 + (means**2 / variance + np.log(variance)).sum(1)) / 2
-    )
-    shrinkage = tau**2 / variance
-    first = weight @ np.hstack([tau, shrinkage * means])
-    second = weight @ np.hstack([tau**2, (shrinkage * means) ** 2 + shrinkage / sizes])
-    return first, np.sqrt(second - first**2)
-
-
 @pytest.mark.parametrize(
-    "sizes, centred, options",
+    "sizes, tau, centred, options",
     [
-        (np.full(40, 25), True, DEFAULTS),
+        (np.full(40, 25), 0.4, True, DEFAULTS | dict(batch_size=400)),
         # With many groups, tau feels gradient noise that is too slight to show in any one effect.
-        (np.full(1100, 12), True, {}),
+        (np.full(1100, 12), 0.4, True, dict(batch_size=400)),
+        # The data cannot tell these groups apart, so the centred form is a funnel.
+        (np.full(1100, 12), 0.02, True, {}),
         # Without partial centring, these large groups would need a thousand steps for each draw.
-        (np.geomspace(2, 10_000, 120).astype(int), False, dict(draws=2000)),
+        (np.geomspace(2, 10_000, 120).astype(int), 0.4, False, dict(draws=2000, batch_size=400)),
     ],
-    ids=["few groups", "many groups", "non-centred"],
+    ids=["few groups", "many groups", "funnel", "non-centred"],
 )
-def test_a_hierarchical_model_with_no_mode(sizes, centred, options):
-    rng = np.random.default_rng(0)
-    group = np.repeat(np.arange(sizes.size), sizes)
-    y = rng.normal(rng.normal(0, 0.4, sizes.size)[group])
-    with pm.Model(coords={"row": np.arange(y.size)}) as model:
-        tau = pm.HalfNormal("tau")
-        if centred:
-            effect = pm.Normal("effect", 0, tau, shape=sizes.size)
-        else:
-            effect = pm.Deterministic("effect", tau * pm.Normal("z", shape=sizes.size))
-        pm.Normal("y", effect[group], observed=y, dims="row")
-    idata = sample(model, batch_dim="row", batch_size=400, **options)
+def test_a_hierarchical_model_with_no_mode(sizes, tau, centred, options):
+    data = hierarchies.one_way_data(sizes, tau)
+    idata = sample(hierarchies.one_way(*data, centred), batch_dim="row", **options)
 
     draws = np.hstack([pooled(idata, "tau"), pooled(idata, "effect")])
-    assert_matches(draws, *exact_hierarchy(group, y))
+    assert_matches(draws, *hierarchies.exact_one_way(*data), sd_tolerance=0.13)
     assert idata.sample_stats.attrs["preconditioner"] == ("block" if sizes.size > 100 else "dense")
     assert centred or idata.sample_stats["n_steps"].max() < 50
+
+
+@pytest.mark.extra
+def test_item_responses_agree_in_both_forms(shared):
+    centred, non_centred = (
+        sample(hierarchies.irt_2pl(shared / "data" / "irt_2pl", form), 2000, batch_dim="row")
+        for form in (True, False)
+    )
+    for name in ("sigma_theta", "sigma_a", "sigma_b", "theta", "b"):
+        expected = pooled(non_centred, name)
+        assert_matches(pooled(centred, name), expected.mean(0), expected.std(0), sd_tolerance=0.15)
 
 
 def test_skewed_rates_of_rare_groups():

@@ -295,7 +295,9 @@ def test_any_partial_centring_keeps_the_density(target, seed, updates):
     entries = np.array([rng.permutation(3) for _ in range(updates)])
     entries[::2, 1] = entries[::2, 0]
     centred = copy.copy(target)
-    centred.centring = Centring(entries, *rng.normal(0, 0.3, (2, updates)))
+    centred.centring = Centring(
+        entries, rng.normal(0, 0.3, updates), rng.random(updates), rng.normal(0, 0.3, target.size)
+    )
     position, nudges = rng.normal(size=3), 1e-5 * np.eye(3)
 
     def derivative(function):

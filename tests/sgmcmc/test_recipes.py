@@ -12,7 +12,8 @@ from bayesops.sgmcmc.target import Target
 from bayesops.sgmcmc.tuning import blocks, centring
 from bayesops.sgmcmc.tuning.budget import Budget
 from bayesops.sgmcmc.tuning.hessian import Hessian
-from bayesops.sgmcmc.tuning.variational import MeanField
+from bayesops.sgmcmc.tuning.variational import Fitter, MeanField
+from benchmarks import sgmcmc_hierarchies as hierarchies
 from tests.sgmcmc.helpers import pooled, sample
 
 
@@ -75,15 +76,17 @@ def test_centring_holds_correlated_effects_still_as_their_scales_move():
             "y", pm.Normal("mean") + intercept[group] + slope[group] * x, observed=y, dims="row"
         )
     target = Target(model, model.initial_point(), batch_dim="row")
-    centre = rng.normal(0, 0.5, target.size)
+    centre, without_data = rng.normal(0, 0.5, target.size), slice(10, 12)
+    centre[without_data] = 0  # the prior's mean
     target.centring = centring.find(target, MeanField(centre, np.full(target.size, 0.02), 0), rng)
 
+    centre[without_data] = 0.7
     moved = centre.copy()
     moved[target.slices["scales"]] += 0.01
     before, after = map(target.unflatten, (centre, moved))
     old, new = (np.array(effects(at["z"], *at["scales"], np.exp)) for at in (before, after))
     assert np.abs(new - old)[:, :5].max() < 2e-4
-    np.testing.assert_allclose(after["z"][5], before["z"][5])  # the group without data
+    np.testing.assert_allclose(after["z"][5], before["z"][5])
 
 
 @pytest.fixture(scope="module")
@@ -134,6 +137,24 @@ def test_chains_that_predict_differently_are_reported(factorisation):
 def test_a_factorisation_is_recognised_by_its_mirror_image(factorisation, seed):
     idata = sample(factorisation[0], 5, tune=0, thin=1, batch_dim="row", random_seed=seed)
     assert idata.sample_stats.attrs["recipe"] == "no single centre"
+
+
+@pytest.mark.extra
+@pytest.mark.parametrize("seed", range(8))
+def test_fits_at_two_scales_of_a_hierarchy_are_not_taken_for_two_centres(shared, seed):
+    model = hierarchies.irt_2pl(shared / "data" / "irt_2pl", centred=True)
+    idata = sample(model, 5, tune=0, thin=1, batch_dim="row", random_seed=seed)
+    assert idata.sample_stats.attrs["recipe"] == "one centre"
+
+
+def test_a_stretch_of_the_effects_is_told_from_a_relabelling(factorisation):
+    model, rng = factorisation[0], np.random.default_rng(0)
+    target = Target(model, model.initial_point(), batch_dim="row")
+    mean = rng.normal(size=target.size)
+    fitter, fit = Fitter(target, mean, rng), MeanField(mean, np.ones(target.size), 0)
+    assert fitter.differ_by_a_stretch(fit, fit._replace(mean=3 * mean + 1))
+    for other in (mean, -3 * mean, 3 * rng.permutation(mean)):
+        assert not fitter.differ_by_a_stretch(fit, fit._replace(mean=other))
 
 
 def test_set_up_keeps_to_a_budget_that_grows_with_the_run(factorisation, monkeypatch):

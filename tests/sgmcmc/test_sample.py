@@ -6,6 +6,7 @@ import warnings
 
 import arviz as az
 import numpy as np
+import pandas as pd
 import pymc as pm
 import pymc.dims as pmd
 import pytensor
@@ -18,6 +19,7 @@ from pymc.exceptions import SamplingError
 import bayesops as bo
 from bayesops.sgmcmc import chains
 from bayesops.sgmcmc.tuning import centred
+from benchmarks import sgmcmc_hierarchies as hierarchies
 from tests.sgmcmc.helpers import (
     assert_matches,
     exact_regression,
@@ -177,12 +179,12 @@ def test_progress_bar(model, capsys):
     assert capsys.readouterr() == ("", "")
 
 
-def test_the_cost_and_the_case_for_nuts_are_stated_before_set_up(model, caplog):
+def test_the_plan_and_its_time_are_logged(model, caplog):
     with caplog.at_level(logging.INFO, "pymc"):
         sample(model, 10, tune=10, **BATCHES)
-    budget, advice, plan = caplog.messages
-    assert "Set-up may take" in budget and "pm.sample is probably faster" in advice
-    assert "near-Gaussian" in plan and "100 rows a step" in plan
+    plan, forecast = caplog.messages
+    assert "near-Gaussian. Method: sgld" in plan and "100 rows a step" in plan
+    assert "should take about" in forecast
 
 
 @pytest.mark.parametrize(
@@ -302,3 +304,20 @@ def test_any_name_of_a_variable_works(name):
     mean, sd = exact_regression(x, y)
     assert (abs(pooled(idata, name).mean(axis=0) - mean) < sd / 2).all()
     assert bo.compute_log_likelihood(idata, model=model).log_likelihood["y"].shape[-1] == len(y)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("noncentered", [True, False])
+def test_a_bambi_model_with_a_group_term(noncentered):
+    bambi = pytest.importorskip("bambi")
+    group, y = hierarchies.one_way_data(np.full(40, 50), tau=0.1)
+    priors = {
+        "1|g": bambi.Prior("Normal", mu=0, sigma=bambi.Prior("HalfNormal", sigma=1)),
+        "sigma": 1.0,
+    }
+    data = pd.DataFrame({"g": pd.Categorical(group), "y": y})
+    formula = bambi.Model("y ~ 0 + (1|g)", data, priors=priors, noncentered=noncentered)
+    formula.build()
+    idata = sample(formula.backend.model, 2000, batch_dim="__obs__", var_names=["1|g_sigma", "1|g"])
+    draws = np.hstack([pooled(idata, "1|g_sigma"), pooled(idata, "1|g")])
+    assert_matches(draws, *hierarchies.exact_one_way(group, y))

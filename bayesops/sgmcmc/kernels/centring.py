@@ -1,9 +1,16 @@
 """Map partially centred coordinates to the model's own, and pull gradients back.
 
-The map is a sequence of small updates. With d = rate * (x[scale] - origin), each is
+The map is a sequence of small updates. In each, a scale is e^d times its size at the centre, where
+d = rate * (x[scale] - origin), and `share` is the data's share of the target's precision there.
 
-    x[target] *= exp(d)            if its source is its target, or else
-    x[target] += d * x[source]
+If the source is the target, then the scale multiplies it in the model. Given the scale, its
+variance is then q = 1 / (1 - share + share e^2d) times that at the centre, and its mean q e^d:
+
+    x[target] = q e^d mean + sqrt(q) (x[target] - mean)
+
+Otherwise the scale adds a multiple of the source to the target, and
+
+    x[target] -= share d x[source]
 
 Both can be undone, so sampling in the new coordinates leaves the posterior as it is.
 """
@@ -21,28 +28,35 @@ class Centring(NamedTuple):
 
     entries: np.ndarray  # (target, source, scale) for each update
     rates: np.ndarray
-    origins: np.ndarray
+    shares: np.ndarray
+    centre: np.ndarray  # the means and origins, by position in x
 
 
 def identity() -> Centring:
-    return Centring(np.empty((0, 3), np.int64), np.empty(0), np.empty(0))
+    return Centring(np.empty((0, 3), np.int64), np.empty(0), np.empty(0), np.empty(0))
 
 
 @subroutine
 def push_forward(centring: Centring, x: np.ndarray, multiples: np.ndarray) -> float:
-    """Update x in place, and keep each update's multiple. Return the log-Jacobian."""
-    entries, log_jacobian = centring.entries, 0.0
+    """Update x in place, and keep each update's e^d or its shear. Return the log-Jacobian."""
+    entries, centre = centring.entries, centring.centre
+    log_jacobian, jacobian, last_d, growth = 0.0, 1.0, 0.0, 1.0
     for n in range(multiples.size):
-        target, source = entries[n, 0], entries[n, 1]
-        d = centring.rates[n] * (x[entries[n, 2]] - centring.origins[n])
-        if source == target:
-            multiples[n] = math.exp(d)
-            x[target] *= multiples[n]
-            log_jacobian += d
-        else:
-            multiples[n] = d
-            x[target] += d * x[source]
-    return log_jacobian
+        target, source, scale = entries[n, 0], entries[n, 1], entries[n, 2]
+        d, share = centring.rates[n] * (x[scale] - centre[scale]), centring.shares[n]
+        if source != target:
+            multiples[n] = -share * d
+            x[target] += multiples[n] * x[source]
+            continue
+        if d != last_d:  # all groups have the same
+            last_d, growth = d, math.exp(d)
+        multiples[n] = growth
+        root = 1 / math.sqrt(1 - share + share * growth**2)
+        x[target] = root * (root * growth * centre[target] + x[target] - centre[target])
+        jacobian *= root
+        if not 1e-100 < jacobian < 1e100:  # a logarithm for each group would cost most of the time
+            log_jacobian, jacobian = log_jacobian + math.log(jacobian), 1.0
+    return log_jacobian + math.log(jacobian)
 
 
 @subroutine
@@ -54,17 +68,23 @@ def pull_back(
     gradient: np.ndarray,
 ) -> None:
     """Undo `push_forward`, and apply the chain rule to the gradient, both in place."""
-    entries = centring.entries
+    entries, centre = centring.entries, centring.centre
     for n in range(multiples.size - 1, -1, -1):
         target, source, scale = entries[n, 0], entries[n, 1], entries[n, 2]
-        if source == target:
-            gradient[scale] += centring.rates[n] * (gradient[target] * x[target] + jacobian_weight)
-            gradient[target] *= multiples[n]
-            x[target] /= multiples[n]
-        else:
-            gradient[scale] += centring.rates[n] * gradient[target] * x[source]
+        rate, share = centring.rates[n], centring.shares[n]
+        if source != target:
+            gradient[scale] -= rate * share * gradient[target] * x[source]
             gradient[source] += multiples[n] * gradient[target]
             x[target] -= multiples[n] * x[source]
+            continue
+        growth = multiples[n]
+        q = 1 / (1 - share + share * growth**2)
+        root, share_now = math.sqrt(q), q * share * growth**2
+        mean = q * growth * centre[target]
+        slope = mean * (1 - share_now) - share_now * x[target]
+        gradient[scale] += rate * (gradient[target] * slope - jacobian_weight * share_now)
+        gradient[target] *= root
+        x[target] = centre[target] + (x[target] - mean) / root
 
 
 @kernel

@@ -130,24 +130,28 @@ def _gather(table: np.ndarray, edges: np.ndarray, rows: np.ndarray) -> np.ndarra
 @kernel
 def evaluate(
     density: Density,
-    position: np.ndarray,
+    positions: np.ndarray,
     rows: np.ndarray,
     weights: np.ndarray,
     prior_weight: float,
-    total: np.ndarray,
+    totals: np.ndarray,
     pointwise: np.ndarray,
 ) -> None:
-    """Add the weighted log density and gradient to `total`, a chunk of rows at a time."""
-    chunk = density.rows_per_call
+    """Add the weighted log density and gradient at each position to its line of `totals`.
+
+    `pointwise` gets each row's log-likelihood at the last position.
+    """
+    chunk, width = density.rows_per_call, totals.shape[1]
     for start in range(0, max(1, rows.size), chunk):
         prior = prior_weight if start == 0 else 0.0
         batch = _gather(density.table, density.edges, rows[start : start + chunk])
         own_weights = weights[start : start + chunk]
-        result = _on_batch(density, position, own_weights, prior, batch, density.others)
-        for k in range(total.size):
-            total[k] += result[k]
-        for k in range(result.size - total.size):
-            pointwise[start + k] = result[total.size + k]
+        for n in range(len(positions)):
+            result = _on_batch(density, positions[n], own_weights, prior, batch, density.others)
+            for k in range(width):
+                totals[n, k] += result[k]
+            for k in range(result.size - width):
+                pointwise[start + k] = result[width + k]
 
 
 @subroutine

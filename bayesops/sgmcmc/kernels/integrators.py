@@ -1,6 +1,6 @@
-"""One integrator for every method: BAOAB Langevin dynamics in preconditioned coordinates.
+"""One integrator for every stochastic-gradient method: BAOAB Langevin dynamics.
 
-The splitting is Leimkuhler and Matthews's (2013).
+It works in preconditioned coordinates. The splitting is Leimkuhler and Matthews's (2013).
 
 A step of length e is half a kick, half a drift, a refresh of the momentum, half a drift and
 half a kick. Finite friction gives SGHMC, and friction steered by a thermostat gives SGNHT.
@@ -28,7 +28,7 @@ from bayesops.sgmcmc.kernels.factor import (
 from bayesops.sgmcmc.kernels.gradients import Density, Estimator, estimate
 
 FINE, STOPPED, NOT_FINITE = range(3)
-LOGP, DIVERGING, FRICTION = range(3)  # columns of the statistics
+LOGP, DIVERGING, FRICTION, STEP, STEPS_TAKEN = STATISTICS = range(5)  # their columns
 THERMOSTAT, SQUARES_SEEN, ROWS_SINCE_ANCHOR = range(3)  # entries of State.scalars
 
 _RUNAWAY_KICK = 1e12
@@ -63,7 +63,7 @@ def _adapt_diagonal(factor: Factor, state: State) -> None:
 
 
 @subroutine(fastmath={"reassoc"})
-def _squared_norm(vector: np.ndarray) -> float:
+def squared_norm(vector: np.ndarray) -> float:
     total = 0.0
     for k in range(vector.size):
         total += vector[k] * vector[k]
@@ -71,7 +71,7 @@ def _squared_norm(vector: np.ndarray) -> float:
 
 
 @subroutine
-def _update_force(factor: Factor, state: State, adapt_diagonal: bool) -> float:
+def update_force(factor: Factor, state: State, adapt_diagonal: bool) -> float:
     """Precondition the latest gradient, and return its length."""
     force = state.force
     for k in range(force.size):
@@ -82,7 +82,7 @@ def _update_force(factor: Factor, state: State, adapt_diagonal: bool) -> float:
         _adapt_diagonal(factor, state)
     multiply(force, factor.adaptive)
     smooth(factor, force)
-    return math.sqrt(_squared_norm(force))
+    return math.sqrt(squared_norm(force))
 
 
 @subroutine
@@ -127,7 +127,7 @@ def _update_estimate(
     is_due = control.moves and scalars[ROWS_SINCE_ANCHOR] >= density.table.shape[0]
     estimate(density, estimator, is_due, state.position, rng, state.estimate)
     scalars[ROWS_SINCE_ANCHOR] += estimator.rows.batch_size
-    if is_due and math.isfinite(_squared_norm(state.estimate)):
+    if is_due and math.isfinite(squared_norm(state.estimate)):
         scalars[ROWS_SINCE_ANCHOR] = 0
         for k in range(state.position.size):
             control.anchor[k] = state.position[k]
@@ -159,8 +159,8 @@ def advance(
     shift = np.empty(force.size)
     if stale:
         _update_estimate(density, estimator, state, rng)
-        _update_force(factor, state, dynamics.adapt_diagonal)
-    length = math.sqrt(_squared_norm(force))
+        update_force(factor, state, dynamics.adapt_diagonal)
+    length = math.sqrt(squared_norm(force))
 
     for iteration in range(steps.size):
         step, temperature = steps[iteration], temperatures[iteration]
@@ -181,12 +181,13 @@ def advance(
                 if half == 0:
                     _move(factor, dynamics, state, step, temperature, rng, shift)
                     _update_estimate(density, estimator, state, rng)
-                    if not math.isfinite(state.estimate[0] + _squared_norm(state.position)):
+                    if not math.isfinite(state.estimate[0] + squared_norm(state.position)):
                         return iteration, NOT_FINITE
-                    length = _update_force(factor, state, dynamics.adapt_diagonal)
+                    length = update_force(factor, state, dynamics.adapt_diagonal)
         for k in range(force.size):
             draws[iteration, k] = state.position[k]
         stats[iteration, LOGP] = state.estimate[0]
         stats[iteration, DIVERGING] = diverging
         stats[iteration, FRICTION] = state.scalars[THERMOSTAT]
+        stats[iteration, STEP], stats[iteration, STEPS_TAKEN] = step, thin
     return steps.size, FINE

@@ -21,7 +21,7 @@ from itertools import pairwise
 import numpy as np
 
 from bayesops.sgmcmc import estimators, preconditioners
-from bayesops.sgmcmc.chains import Chain, Plan, Report, Run, part_of, run_together
+from bayesops.sgmcmc.chains import Chain, Plan, Report, Run, between, run_together
 from bayesops.sgmcmc.kernels.gradients import Estimator
 from bayesops.sgmcmc.options import Options
 from bayesops.sgmcmc.schedules import Schedule
@@ -58,6 +58,7 @@ def monitor(target: Target, draws: np.ndarray) -> np.ndarray:
 class AdaptiveRecipe:
     has_one_centre = False
     name = "no single centre"
+    learner = None  # each chain has its own preconditioner
 
     def __init__(
         self, target: Target, options: Options, fits: Sequence[MeanField], rng: np.random.Generator
@@ -91,11 +92,11 @@ class AdaptiveRecipe:
         total = int(schedule.kept.sum())
         windows = max(1, min(_MOST_WINDOWS, total // _SHORTEST_WINDOW))
         edges = np.linspace(0, total, windows + 1).astype(int)
-        for window, (first, last) in enumerate(pairwise(edges if total else ())):
+        for first, last in pairwise(edges if total else ()):
             for chain in chains:  # tuning needs fewer independent draws than the result does
                 chain.thin = self._options.thin or math.ceil(chain.plan.thin / 2)
             runs = [Run(chain, schedule.between(first, last), tuning=True) for chain in chains]
-            run_together(runs, cores, part_of(report, window, windows))
+            run_together(runs, cores, between(report, first / total, last / total))
             with np.errstate(all="ignore"):
                 if last - first >= _SHORTEST_WINDOW:
                     self._update_thinning(runs)

@@ -10,7 +10,7 @@ from bayesops.sgmcmc import estimators, schedules
 from bayesops.sgmcmc.chains import Chain, Run
 from bayesops.sgmcmc.kernels.factor import Factor
 from bayesops.sgmcmc.kernels.gradients import Estimator
-from bayesops.sgmcmc.preconditioners import force
+from bayesops.sgmcmc.preconditioners import force, whiten
 from bayesops.sgmcmc.target import Target
 from bayesops.sgmcmc.tuning.hessian import Hessian
 
@@ -131,6 +131,14 @@ def curvatures(
                 break
         found.append(curvature)
     return np.array(found)
+
+
+def nonlinearity(factor: Factor, offsets: np.ndarray, gradients: np.ndarray) -> np.ndarray:
+    """For each coordinate, the sd of its force about a straight line, over that along the line."""
+    white, forces = whiten(factor, offsets), force(factor, gradients)
+    correlation = (white * forces).mean(0) / (white.std(0) * forces.std(0))
+    # A weaker correlation cannot be told from none.
+    return np.sqrt(1 / np.clip(np.nan_to_num(correlation**2), 1 / len(offsets), 1) - 1)
 
 
 def autocorrelation_times(draws: np.ndarray) -> np.ndarray:

@@ -2,7 +2,8 @@
 
 The Laplace approximation preconditions the chains, and control variates at the centre remove most
 of the batch noise (Baker et al., 2019). If the approximation's gradients do not match the
-posterior's, pilot chains correct it window by window, as NUTS adapts its mass matrix.
+posterior's, pilot chains correct it window by window, as NUTS adapts its mass matrix. Where
+batches would save nothing, the chains are NUTS's.
 """
 
 import math
@@ -12,13 +13,13 @@ from dataclasses import replace
 import numpy as np
 
 from bayesops.sgmcmc import estimators, preconditioners, schedules
-from bayesops.sgmcmc.chains import Chain, Plan, Report, Run, part_of, run_together
+from bayesops.sgmcmc.chains import Chain, Plan, Report, Run, between, run_together
 from bayesops.sgmcmc.kernels.factor import Factor
 from bayesops.sgmcmc.kernels.gradients import Estimator
 from bayesops.sgmcmc.options import Options
 from bayesops.sgmcmc.schedules import Schedule
 from bayesops.sgmcmc.target import Point, Target
-from bayesops.sgmcmc.tuning import calibration, planning
+from bayesops.sgmcmc.tuning import calibration, exact, planning
 from bayesops.sgmcmc.tuning.budget import Budget
 from bayesops.sgmcmc.tuning.calibration import Noise
 from bayesops.sgmcmc.tuning.laplace import Laplace, Structure
@@ -41,6 +42,7 @@ _LEVERAGE_PROBES = 24  # each costs two passes, and rough scores only make the b
 _CHEAP_THIN, _LONGEST_THIN = 20, 1000
 _WORK_PER_DRAW = 3e7  # between those two, the cost of a step decides
 _THIN_WITHOUT_BATCHES = 400  # always allowed, since NUTS may take more gradients still
+_LARGEST_SCALE = 30  # elements of a variable that may hold scales; a Cholesky factor has several
 
 
 class CentredRecipe:
@@ -55,6 +57,7 @@ class CentredRecipe:
         self._centre, self._geometry, is_proper = laplace
         self._estimator = estimators.anchored(target, estimators.plain(target), self._centre)
         self._leverage_is_current = False
+        self._nonlinearity = 1.0  # that of a centred scale whose effects are well known
         white = rng.standard_normal((self._window_size(), target.size))
         # Typical points in random order, and each one's offset from the mean of its own chain.
         self._offsets = preconditioners.colour(self._geometry.factor, white)
@@ -74,6 +77,11 @@ class CentredRecipe:
         if kind == "diagonal" or (kind == "auto" and any((self._options.smoothing or {}).values())):
             return "diagonal"
         return self._geometry.structure.value
+
+    @property
+    def _may_start_exact(self) -> bool:
+        may_read_all = self._options.may_grow_batch or not self._target.n_rows
+        return self._options.may_start_exact and may_read_all
 
     def _window_size(self) -> int:
         is_dense = self._geometry.structure is Structure.DENSE
@@ -110,6 +118,8 @@ class CentredRecipe:
         for window in range(1, _MOST_WINDOWS + 1):
             factor = self._geometry.factor
             estimator, friction, step = self._choose_dynamics(factor, 1.0, budget, pilot=True)
+            if window > 1 and estimator.rows.reads_all and self._may_start_exact:
+                break  # NUTS learns as it tunes
             work = planning.step_work(target, estimator, factor)
             most_steps = self._window_size() * min(math.ceil(1.5 / step), _LONGEST_PILOT_THIN)
             steps = budget.affordable(work, 0.25, _SHORTEST_WINDOW, most_steps)
@@ -139,8 +149,11 @@ class CentredRecipe:
         # Chains in different modes must not make the gap between them look like a scale.
         self._offsets = np.concatenate([chain - chain.mean(0) for chain in draws])[order]
 
-    def _learn(self, draws: Sequence[np.ndarray], budget: Budget) -> None:
-        """Observe draws, move the control variates to their mean, and refine the geometry."""
+    def _learn(self, draws: Sequence[np.ndarray], budget: Budget) -> Factor:
+        """Observe draws, move the control variates to their mean, and refine the geometry.
+
+        Return the preconditioner for NUTS, whose one step must suit every coordinate.
+        """
         self._observe(draws)
         target, (structure, factor, span) = self._target, self._geometry
         self._estimator = estimators.anchored(target, self._estimator, self._points.mean(0))
@@ -149,7 +162,7 @@ class CentredRecipe:
         gradients = self._gradients(budget.affordable(work, 0.2, 50, wanted))
         usable = np.isfinite((gradients**2).sum(1))
         if usable.sum() < 2:
-            return
+            return factor
         offsets, gradients = self._offsets[: len(usable)][usable], gradients[usable]
         gradients -= gradients.mean(0)
         if span is not None:
@@ -159,9 +172,18 @@ class CentredRecipe:
         else:
             factor = preconditioners.refine_low_rank(factor, offsets, gradients)
         self._geometry = self._geometry._replace(factor=factor)
+        each = calibration.nonlinearity(factor, offsets, gradients)
+        scales = [each[at] for at in target.slices.values() if at.stop - at.start <= _LARGEST_SCALE]
+        self._nonlinearity = float(np.concatenate([[0.0], *scales]).max())
+        return exact.rescaled(factor, offsets, gradients)
+
+    def learner(self, draws: Sequence[np.ndarray]) -> Factor:
+        return self._learn(draws, Budget(self._target, sum(map(len, draws))))
 
     def plan(self, budget: Budget) -> Plan:
         options, target = self._options, self._target
+        if self._may_start_exact and not target.n_rows:
+            return exact.plan(target, self._factor())
         factor, mean_square = self._factor(), None
         if options.method == "psgld":
             gradients = estimators.estimates(target, self._chosen(), self._points, self._rng)
@@ -180,10 +202,16 @@ class CentredRecipe:
         return self._thinned(plan, steps)
 
     def _thinned(self, plan: Plan, steps: float) -> Plan:
-        """Take that many steps for each draw, up to a cap that keeps a hard model's run finite."""
-        if self._options.thin:
-            return replace(plan, thin=self._options.thin)
-        affordable = _WORK_PER_DRAW / planning.step_work(self._target, plan.estimator, plan.factor)
+        """Take that many steps for each draw, up to a cap; or use NUTS if that costs no more."""
+        options, target = self._options, self._target
+        if options.thin:
+            return replace(plan, thin=options.thin)
+        work = planning.step_work(target, plan.estimator, plan.factor)
+        if self._may_start_exact:
+            is_dearer = steps * work > exact.work_per_draw(target, plan.factor)
+            if is_dearer or plan.estimator.rows.reads_all:
+                return exact.plan(target, plan.factor)
+        affordable = _WORK_PER_DRAW / work
         least = _CHEAP_THIN if self._target.n_rows else _THIN_WITHOUT_BATCHES
         cap, wanted = int(np.clip(affordable, least, _LONGEST_THIN)), math.ceil(min(steps, 1e9))
         return replace(plan, thin=min(wanted, cap), wanted_thin=wanted)
@@ -236,7 +264,7 @@ class CentredRecipe:
             allowance = _NOISE_IN_PILOTS if pilot else _NOISE_IF_GAUSSIAN
             return planning.noise_limited_step(step, friction, noise.largest, allowance)
         step = planning.noise_limited_step(step, friction, noise.largest, _NOISE_OTHERWISE)
-        allowance = planning.shared_scale_allowance(self._target.size)
+        allowance = planning.shared_scale_allowance(self._target.size, self._nonlinearity)
         return planning.noise_limited_step(step, friction, noise.mean, allowance)
 
     def _choose_dynamics(
@@ -277,25 +305,34 @@ class CentredRecipe:
 
         def run_half(first: int, last: int) -> list[np.ndarray] | None:
             """The draws, unless they are too few, or were made on the way to a blow-up."""
+            if chains[0].plan.is_exact:  # which is tuned in its own way
+                return None
             back_offs = sum(chain.back_offs for chain in chains)
             for chain in chains:
                 chain.thin = chain.plan.thin if is_cyclical else self._tuning_thin(chain.plan)
             runs = [Run(chain, schedule.between(first, last), tuning=True) for chain in chains]
-            run_together(runs, cores, part_of(report, int(first > 0), 2))
+            run_together(runs, cores, between(report, *((0.5, 1) if first else (0, 0.5))))
             is_steady = sum(chain.back_offs for chain in chains) == back_offs
             is_enough = total // 2 >= FEWEST_DRAWS_TO_LEARN_FROM
             return [run.draws for run in runs] if is_steady and is_enough else None
+
+        def follow(plan: Plan) -> None:
+            for chain in chains:
+                chain.follow(plan)
 
         plan = chains[0].plan
         if (draws := run_half(0, total // 2)) and (is_cyclical or not self.is_gaussian):
             budget = Budget(self._target, len(chains) * total)
             plan = self._widen(plan, draws, budget) if is_cyclical else self.revise(draws, budget)
-            for chain in chains:
-                chain.follow(plan)
+            follow(plan)
         if (draws := run_half(total // 2, total)) and not is_cyclical:
             plan = self.rethin(plan, draws, chains[0].thin)
-        for chain in chains:
-            chain.plan, chain.thin = plan, plan.thin
+        if plan.is_exact:
+            follow(plan)
+            exact.tune(chains, total, cores, report, self.learner)
+        else:
+            for chain in chains:
+                chain.plan, chain.thin = plan, plan.thin
 
     def _tuning_thin(self, plan: Plan) -> int:
         """Tuning needs fewer independent draws than the result does."""

@@ -24,7 +24,7 @@ class Hessian:
         self._target, self._point, self.sd = target, point, sd
         self._rows, self._weights, self._report = rows, weights, report
         self._nudge = 1e-4 if set(target.dtypes.values()) == {"float64"} else 0.1
-        self._here = self._gradient(point)
+        self.gradient = self._gradient(point)
 
     def _gradient(self, point: np.ndarray) -> np.ndarray:
         self._report()
@@ -34,7 +34,7 @@ class Hessian:
         """Multiply each row by W' H W. A long `nudge` averages over kinks, such as a ReLU's."""
         nudge = nudge or self._nudge
         moved = self._point + nudge * colour(factor, vectors)
-        return force(factor, np.array([self._here - self._gradient(x) for x in moved])) / nudge
+        return force(factor, np.array([self.gradient - self._gradient(x) for x in moved])) / nudge
 
 
 def inverse_root(matrix: np.ndarray) -> tuple[np.ndarray, bool]:

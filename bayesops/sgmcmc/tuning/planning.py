@@ -16,7 +16,7 @@ from bayesops.sgmcmc.kernels.gradients import Estimator
 from bayesops.sgmcmc.target import Target
 from bayesops.sgmcmc.tuning.calibration import Noise
 
-_SHIFT_OF_SCALE = 0.15  # in posterior sds, were the scale fixed by those parameters alone
+_SHIFT_OF_SCALE = 0.1  # in its posterior sds
 _WORK_PER_PARAMETER = 25  # in each step, mostly for its random number
 _WORTH_A_CHANGE = 0.85  # the most that a later choice may cost, as a fraction of an earlier one
 
@@ -57,12 +57,14 @@ def absorbing_friction(step: float, noise: float, allowance: float) -> float:
     return 2 * math.atanh(min(step**2 * noise / (4 * allowance), 0.9)) / step
 
 
-def shared_scale_allowance(size: int) -> float:
+def shared_scale_allowance(size: int, nonlinearity: float) -> float:
     """What noise may add on average, if a scale is shared by `size` parameters.
 
-    Such a scale is known to one part in sqrt(2 size), so it feels even a slight widening of all.
+    An excess variance e in each pushes on the scale's logarithm with force e * size, and so moves
+    it by e * size * sd of its own sds. Their chance spread makes that force's `nonlinearity`
+    sqrt(2 size) * sd, which is large in a funnel and small after standardising.
     """
-    return _SHIFT_OF_SCALE / math.sqrt(size / 2)
+    return _SHIFT_OF_SCALE / (math.sqrt(size / 2) * max(nonlinearity, 1e-9))
 
 
 def sd_inflation(step: float, friction: float, noise: Noise, thermostat: bool) -> float:

@@ -11,7 +11,7 @@ from bayesops.sgmcmc.chains import Chain, Plan, Report, Run, run_together
 from bayesops.sgmcmc.options import Options
 from bayesops.sgmcmc.schedules import Schedule
 from bayesops.sgmcmc.target import Target
-from bayesops.sgmcmc.tuning import centring, laplace
+from bayesops.sgmcmc.tuning import centring, exact, laplace
 from bayesops.sgmcmc.tuning.adaptive import AdaptiveRecipe
 from bayesops.sgmcmc.tuning.budget import Budget
 from bayesops.sgmcmc.tuning.centred import CentredRecipe
@@ -33,6 +33,9 @@ class Recipe(Protocol):
     @property
     def has_one_centre(self) -> bool: ...
 
+    @property
+    def learner(self) -> exact.Learner | None: ...
+
     def chains(self, rngs: Sequence[np.random.Generator], budget: Budget) -> list[Chain]: ...
 
     def tune(
@@ -43,7 +46,7 @@ class Recipe(Protocol):
 class ManualRecipe:
     """The user has left nothing to choose, so chains start at the initial point."""
 
-    name, preconditioner, has_one_centre = "manual", "none", True
+    name, preconditioner, has_one_centre, learner = "manual", "none", True, None
 
     def __init__(self, target: Target, options: Options, start: np.ndarray) -> None:
         self._target, self._options, self._start = target, options, start
@@ -111,6 +114,9 @@ def _choose(
     if not (options.preconditioner == "laplace" or options.smoothing or options.method_is_fixed):
         fits = [fit, fitter.fit(budget.allowance(_SHARE_PER_FIT), jitter=True)]
         fit = fits[1] if fitter.is_far_worse(*fits) else fit
+        if fitter.differ_by_a_stretch(*fits):
+            fit = _best(fits)
+            fits = [fit, fit]
         # With few symmetries, two starts often end at the same one of the equal optima.
         if not fitter.are_apart(*fits) and (image := fitter.mirror_image(fit)):
             fits = [fit, image]
@@ -121,13 +127,11 @@ def _choose(
             budget.begin("a start for each chain")
             return AdaptiveRecipe(target, options, _one_each(fitter, fits, chains, budget), rng)
 
-    may_centre = options.preconditioner in ("auto", "laplace") and not options.smoothing
-    # A step method shares its coordinates with PyMC.
-    if target.n_rows and may_centre and not options.method_is_fixed:
-        budget.begin("partial centring")
-        if found := centring.find(target, fit, rng):
-            target.centring = found
-            fit = Fitter(target, fit.mean, rng).fit(budget.allowance(_SHARE_PER_FIT))
+    if options.may_reparameterise:
+        budget.begin("coordinates for the effects")
+        if (centre := centring.reparameterise(target, fit, rng)) is not None:
+            start = centre
+            fit = Fitter(target, start, rng).fit(budget.allowance(_SHARE_PER_FIT))
     recipe = centred(fit)
     if not recipe.is_gaussian:
         budget.begin("pilot chains")
@@ -142,5 +146,9 @@ def _one_each(
     while len(fits) < chains:
         share = min(2 * _SHARE_PER_FIT, 0.7 / (chains - len(fits) + 1))
         fits = [*fits, fitter.fit(budget.allowance(share), jitter=True)]
-    best = max(fits, key=lambda fit: np.nan_to_num(fit.elbo, nan=-np.inf))
+    best = _best(fits)
     return [best if fitter.is_far_worse(fit, best) else fit for fit in fits]
+
+
+def _best(fits: Sequence[MeanField]) -> MeanField:
+    return max(fits, key=lambda fit: np.nan_to_num(fit.elbo, nan=-np.inf))

@@ -23,6 +23,9 @@ _MOST_ITERATIONS = 400  # ends a fit that creeps along a ridge before the budget
 _VARIABLES_TO_MIRROR = 6  # the largest, since every pair of them is tried
 # Two fits are apart if the log density between them sags by more than this.
 _BARRIER, _BARRIER_PER_OBSERVATION = 10.0, 0.003
+# Relabelled units are uncorrelated, and with this many elements seldom reach that by chance.
+_ELEMENTS_OF_A_PATTERN, _SAME_PATTERN = 10, 0.4
+_STRETCH = 1.25  # a ratio of spreads; two fits of one optimum agree to a few per cent
 
 
 class MeanField(NamedTuple):
@@ -89,6 +92,20 @@ class Fitter:
         """Whether a valley parts two fits. A log-concave density has none, converged or not."""
         ends = (self._logp(first.mean) + self._logp(second.mean)) / 2
         return ends - self._logp((first.mean + second.mean) / 2) > self._barrier
+
+    def differ_by_a_stretch(self, first: MeanField, second: MeanField) -> bool:
+        """Whether the fits have the same effects, at different scales.
+
+        They then lie on one curved ridge of a hierarchy, which the straight line between them
+        leaves.
+        """
+        pairs = [
+            np.array([first.mean[at], second.mean[at]])
+            for at in self._target.slices.values()
+            if at.stop - at.start >= _ELEMENTS_OF_A_PATTERN
+        ]
+        is_stretched = any(pair.std(1).max() > _STRETCH * pair.std(1).min() for pair in pairs)
+        return is_stretched and all(np.corrcoef(pair)[0, 1] > _SAME_PATTERN for pair in pairs)
 
     def mirror_image(self, fit: MeanField) -> MeanField | None:
         """An equal fit elsewhere, if two variables can change sign together, as factors can."""
