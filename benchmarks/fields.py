@@ -48,7 +48,8 @@ def logp_and_gradient(model: pm.Model, point: list[np.ndarray]) -> Contender:
 
 def same_model_in_jax(gp: bo.GridGP, data: np.ndarray, point: list[np.ndarray]) -> Contender:
     """The same embedding and the same savings: half the lags, and transforms cut to the grid."""
-    torus, squares = gp.embedding_shape, sum(np.square(lags) for lags in np.ix_(*gp._lags))
+    torus = gp.embedding_shape
+    squares = sum(np.square(lags) for lags in np.ix_(*gp._embedder.lags(torus)))
 
     def mirrored(half: jax.Array, axis: int) -> jax.Array:
         images = jnp.flip(jax.lax.slice_in_dim(half, 1, torus[axis] // 2, axis=axis), axis)
@@ -76,19 +77,24 @@ def same_model_in_jax(gp: bo.GridGP, data: np.ndarray, point: list[np.ndarray]) 
     return lambda: jax.tree.leaves(jax.block_until_ready(compiled(*placed)))
 
 
-def gradient_row(shape: Shape) -> list[object]:
+def gradient_row(shape: Shape, torus: Shape) -> list[object]:
     rng = np.random.default_rng(0)
     data, scalars = rng.normal(size=shape), [np.array(math.log(LENGTH_SCALE)), np.array(0.0)]
-    with pm.Model() as model:
-        gp = bo.GridGP(random_kernel(len(shape)), shape)
-        pm.Normal("y", gp.prior("f"), observed=data)
-    point = [*scalars, rng.normal(size=gp.embedding_shape)]
-    times = race(
-        {"GridGP": logp_and_gradient(model, point), "JAX": same_model_in_jax(gp, data, point)}
-    )
-    ours, cells = times["GridGP"], math.prod(gp.embedding_shape)
-    row = [shape, gp.embedding_shape, 1e3 * ours, 1e9 * ours / (cells * math.log2(cells))]
-    row += [1e3 * times["JAX"], times["JAX"] / ours]
+    contenders = {}
+    for name, embedding_shape in {"default": None, "embedded": torus}.items():
+        with pm.Model() as model:
+            gp = bo.GridGP(random_kernel(len(shape)), shape, embedding_shape=embedding_shape)
+            pm.Normal("y", gp.prior("f"), observed=data)
+        point = [*scalars, rng.normal(size=gp.embedding_shape)]
+        contenders[name] = logp_and_gradient(model, point)
+        if embedding_shape is None:
+            free_shape = gp.embedding_shape
+    contenders["JAX"] = same_model_in_jax(gp, data, point)
+    race({name: contenders[name] for name in ("embedded", "JAX")})  # these two must agree
+    with one_core():
+        times = best_times(contenders)
+    ours = times["default"]
+    row = [shape, free_shape, 1e3 * ours, torus, 1e3 * times["embedded"], 1e3 * times["JAX"]]
     if data.size > 2048:
         return [*row, "", ""]
     with pm.Model() as model:
@@ -101,10 +107,13 @@ def gradient_row(shape: Shape) -> list[object]:
 
 
 def gradient() -> None:
-    shapes = [(2048,), (32, 64), (64, 64), (128, 128), (256, 256), (512, 512)]
-    header = ["Grid", "Embedding", "GridGP", "ns / (m log2 m)", "JAX", "x JAX"]
+    # The smallest embeddings that are exact for nearly all of the length scale's prior.
+    tori = {(2048,): (4096,), (32, 64): (96, 160), (64, 64): (144, 144)}
+    tori |= {(side, side): (2 * side, 2 * side) for side in (128, 256, 512)}
+    header = ["Grid", "Free variable", "GridGP", "Embedding", "GridGP on it", "JAX on it"]
     header += ["pm.gp.Latent", "x Latent"]
-    print_table("Log-density and gradient, ms", header, [*map(gradient_row, shapes)])
+    rows = [gradient_row(shape, torus) for shape, torus in tori.items()]
+    print_table("Log-density and gradient, ms", header, rows)
 
 
 def convolution_row(x_shape: Shape, y_shape: Shape, mode: str) -> list[object]:

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 from pymc.gp import cov
 from pytensor.graph.traversal import applys_between
+from scipy import stats
 
 import bayesops as bo
 from bayesops.ops.field import dense_cpu, dense_op
@@ -61,6 +62,7 @@ KERNELS = {
     "seasons and trend": (cov.Periodic(1, 1.0, 0.7) + cov.Matern52(1, SHORT), (31,), 1 / 12),
     "cosine": (cov.Cosine(1, LONG), (10,)),
     "circular": (cov.Circular(1, period=5), (8,)),
+    "any period": (cov.Periodic(1, np.pi, 1.0), (8,)),
     "one cell": (cov.Matern32(2, 1.0), (1, 1)),
 }
 
@@ -92,15 +94,19 @@ def test_a_periodic_grid_measures_the_shorter_way_round(shape):
 
 
 def test_padding_goes_where_the_kernel_reaches():
-    short, long = bo.GridGP(cov.Matern52(2, [0.5, 30.0]), (40, 6)).embedding_shape
+    with pm.Model():
+        gp = bo.GridGP(cov.Matern52(2, [0.5, 30.0]), (40, 6))
+        gp.prior("f", reparameterize=False)
+    short, long = gp.embedding_shape
     assert short <= 90 and long > 60
 
 
 @pytest.fixture(scope="module")
 def random_scale():
+    """On an embedding that the user asked for."""
     with pm.Model(coords={"row": range(3), "column": range(4)}) as model:
         kernel = cov.Matern52(2, pm.LogNormal("ls", 0, 0.3, shape=2))
-        gp = bo.GridGP(kernel, (3, 4))
+        gp = bo.GridGP(kernel, (3, 4), embedding_shape=(24, 24))
         field = gp.prior("f", dims=("row", "column"))
         pm.Normal("y", field[[0, 2], [1, 3]], 0.5, observed=[1.0, -1.0])
     return model, gp
@@ -173,8 +179,80 @@ def test_a_prior_that_outruns_the_embedding_is_reported():
             bo.GridGP(cov.ExpQuad(1, pm.LogNormal("b", 3, 0.1)), 12, periodic=True)
         improper = cov.ExpQuad(1, pm.HalfFlat("c"))
         with pytest.raises(ValueError, match="proper priors, or pass embedding_shape"):
-            bo.GridGP(improper, 12)
+            bo.GridGP(improper, 12).prior("f", reparameterize=False)
         assert bo.GridGP(improper, 12, embedding_shape=50).embedding_shape == (50,)
+
+
+def test_a_large_grid_says_when_its_kernel_needs_an_embedding():
+    with pm.Model():
+        kernel = cov.Matern32(2, pm.LogNormal("ls", 0, 0.1)) ** 1.5
+        with pytest.warns(UserWarning, match=r"Its shape \(80, 80\) suits the prior"):
+            bo.GridGP(kernel, (41, 41))
+
+
+def test_the_data_can_take_the_length_scale_far_beyond_its_prior():
+    x = np.arange(60.0)
+    y = 1.5 * np.sin(x / 40) + np.random.default_rng(0).normal(0, 0.1, 60)
+    with pm.Model() as model:
+        ls = pm.LogNormal("ls", np.log(5), 0.3)
+        bo.GridGP(cov.ExpQuad(1, ls), 60).prior("f", n_outputs=200)
+    field, log_density = field_of_values(model), model.compile_logp(mode=INTERPRETED)
+    units = np.eye(*model["f_rotated_"].type.shape)
+    assert np.isfinite(log_density({"ls_log__": np.log(60), "f_rotated_": units}))
+    for scale in np.geomspace(3, 60, 12):
+        columns = field(np.log(scale), units)
+        got, want = (
+            stats.multivariate_normal(cov=matrix + 0.01 * np.eye(60)).logpdf(y)
+            for matrix in (columns.T @ columns, np.exp(-0.5 * ((x - x[:, None]) / scale) ** 2))
+        )
+        assert got == pytest.approx(want, abs=1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kernel", "options"),
+    [
+        (lambda ls: cov.Matern32(2, ls) + cov.Periodic(2, np.e, ls, active_dims=[1]) + 1.0, {}),
+        (lambda ls: cov.Matern12(2, ls), {"periodic": True}),
+    ],
+)
+def test_several_outputs_are_fields_of_their_own(kernel, options):
+    def build(**outputs):
+        with pm.Model(coords={"series": range(3), "row": range(20), "column": range(12)}) as model:
+            gp = bo.GridGP(kernel(pm.LogNormal("ls", -1, 0.1)), (20, 12), **options)
+            gp.prior("f", **outputs)
+        return model, gp
+
+    model, gp = build(dims=("series", "row", "column"), n_outputs=3)
+    noise = np.random.default_rng(0).normal(size=(3, *gp.embedding_shape))
+    one = field_of_values(build()[0])
+    assert_allclose(field_of_values(model)(-1, noise), [one(-1, own) for own in noise], atol=1e-10)
+    with model:
+        pm.Normal("y", model["f"], observed=np.zeros((3, 20, 12)))
+    assert "DenseIfInexact" not in pytensor.dprint(model.logp(), file="str")
+
+
+def test_points_on_the_grid():
+    X = np.array([[1990.25, 3.0], [1990.0, 7.0], [1990.083, 5.0], [1990.25, 3.0]])
+    with pm.Model(coords={"point": range(4), "series": range(2)}) as model:
+        gp = bo.GridGP(cov.Matern32(2, 1.0), (4, 3), spacing=(1 / 12, 2))
+        gp.prior("f", X, dims="point")
+        assert gp.prior("g", X=X, n_outputs=2, dims=("series", "point")).type.shape == (2, 4)
+        assert gp.prior("h", None, 5).type.shape == (5, 4, 3)
+        assert gp.prior("j", X, 5).type.shape == (5, 4)
+        assert gp.prior("i", n_outputs=2, reparameterize=False).type.shape == (2, 4, 3)
+        for points_, message in [
+            (X * [1, 0.7], "Row 1 of X lies between"),
+            (X * [1, 2], r"spans \(4, 5\) cells"),
+            (X[:, 0], "a column for each"),
+            (pm.Data("moving", X), "must be an array"),
+        ]:
+            with pytest.raises((ValueError, TypeError), match=message):
+                gp.prior("bad", points_)
+        with pytest.raises(ValueError, match="Name each of its axes"):
+            gp.prior("bad", "point", 2)
+    draws = pm.draw(model["f"], 2000, random_seed=0, mode=INTERPRETED)
+    assert_allclose(np.cov(draws.T), cov.Matern32(2, 1.0)(X).eval(mode=INTERPRETED), atol=0.1)
 
 
 class Sheared(cov.ExpQuad):
@@ -195,7 +273,7 @@ class Sheared(cov.ExpQuad):
         ((cov.ExpQuad(1, 5.0), 12), {"embedding_shape": 22}, "a larger embedding_shape"),
         ((cov.ExpQuad(1, 1.0), 12), {"embedding_shape": 20}, r"at least \(22,\)"),
         ((cov.ExpQuad(1, 1.0), 12, 1, True), {"embedding_shape": 30}, "its own embedding"),
-        ((cov.Periodic(1, np.pi, 1.0), 12), {}, "whole number of cells"),
+        ((cov.Cosine(2, 3.0), (5, 5)), {}, "not a covariance on this grid"),
         ((cov.ExpQuad(4, 1.0), (2, 2, 2, 2)), {}, "one to three lengths"),
         ((cov.ExpQuad(1, 1.0), 0), {}, "Each length in shape"),
         ((cov.ExpQuad(1, 1.0), 5, -1.0), {}, "spacing must be"),

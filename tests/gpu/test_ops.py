@@ -125,6 +125,20 @@ def test_a_long_filter_gives_the_direct_sum(device):
     check_against_the_direct_sum(PYTHON, device)
 
 
+def test_a_field_of_waves(device):
+    results = []
+    for name in (device, "cpu"):
+        ls = pt.dscalar()
+        with pm.Model() as model:
+            field = bo.GridGP(pm.gp.cov.Matern32(1, ls), 400, device=name).prior("f", n_outputs=2)
+        noise = model["f_rotated_"]
+        outputs = [field, *pytensor.grad(pt.sin(field).sum(), [ls, noise])]
+        values = np.random.default_rng(0).normal(size=noise.type.shape)
+        results.append(pytensor.function([ls, noise], outputs, mode=PYTHON)(30.0, values))
+    for got, want in zip(*results, strict=True):
+        assert_close(got, want, 1e-9)
+
+
 def test_a_field_and_its_density(device):
     rng = np.random.default_rng(0)
     lags, noise = rng.uniform(size=(2, 3, 4)), rng.normal(size=(3, 4, 6))

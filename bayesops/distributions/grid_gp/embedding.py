@@ -8,8 +8,6 @@ import itertools
 import math
 import warnings
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from fractions import Fraction
 
 import numpy as np
 import pymc as pm
@@ -24,10 +22,9 @@ from pytensor.graph.utils import MissingInputError
 from pytensor.tensor import TensorVariable
 from scipy import fft, special
 
+from bayesops.distributions.grid_gp.grid import Grid, Shape
 from bayesops.distributions.grid_gp.kernels import covariance_at, periods_of
 from bayesops.ops.field.op import Eigenvalues
-
-type Shape = tuple[int, ...]
 
 TOLERANCE = 1e-9  # the largest error of a covariance, as a share of the variance
 # The shares of the prior for which a torus may be inexact: if it is small, and otherwise.
@@ -35,7 +32,7 @@ _RARELY, _SELDOM = 0.001, 0.01
 _SMALL_CELLS = 2**14  # up to here a larger torus costs little, so it is held to the stricter share
 # Where the search ends. A fixed kernel's torus may be larger: its eigenvalues are found only once.
 _MOST_CELLS = {"random": 2**18, "fixed": 2**22}
-_INTERPRETED = Mode(linker="py", optimizer=None)
+INTERPRETED = Mode(linker="py", optimizer=None)
 
 
 def in_three_axes(shape: Shape) -> Shape:
@@ -53,13 +50,6 @@ def is_exact[T: (np.ndarray, TensorVariable)](eigenvalues: T, variance: T, torus
     return shortfall <= TOLERANCE * variance
 
 
-@dataclass(frozen=True)
-class Grid:
-    shape: Shape
-    spacing: tuple[float, ...]
-    is_periodic: bool
-
-
 class Embedder:
     """The tori that could hold a kernel's covariance on a grid."""
 
@@ -69,8 +59,25 @@ class Embedder:
         # For each axis along which the kernel repeats: the cells after which it does, or else 1.
         self._cycles: dict[int, int] = {}
         for axis, period in periods_of(kernel, range(len(grid.shape))):
-            cells = _whole_cells(period / grid.spacing[axis]) if period else 1
+            cells = grid.cycle(axis, period) or 1
             self._cycles[axis] = math.lcm(self._cycles.get(axis, 1), cells)
+        if self._samples.draw(count=1):
+            self._samples.check_evenness(grid)
+
+    @property
+    def is_fixed(self) -> bool:
+        """Whether the kernel's parameters can never change."""
+        return self._samples.is_fixed
+
+    def exact_within(self, most_cells: float) -> Shape | None:
+        """For a fixed kernel, the smallest exact torus, if it has no more cells than that."""
+        least_cells = math.prod(self._padded([0.0] * len(self.grid.shape)))
+        for torus in self._growing_tori(least_cells):
+            if math.prod(torus) > most_cells:
+                break
+            if not self._inexact_share(torus, stop_above=0):
+                return torus
+        return None
 
     def lags(self, torus: Shape) -> list[np.ndarray]:
         """Along each axis, the distance at which the kernel is read for lags 0 to m // 2.
@@ -97,7 +104,6 @@ class Embedder:
                 "GridGP sizes its embedding on draws from the priors of the kernel's parameters, "
                 "and cannot draw these. Give them proper priors, or pass embedding_shape."
             )
-        self._samples.check_evenness(self.grid)
         least_cells = math.prod(self._padded([0.0] * len(self.grid.shape)))
         for torus in [given] if given else self._growing_tori(least_cells):
             is_small = math.prod(torus) <= max(_SMALL_CELLS, 2 * least_cells)
@@ -154,13 +160,7 @@ class Embedder:
             raise ValueError(f"{problem} for most of its parameters' prior. {fix}")
         if share > _SELDOM:
             message = f"{problem} for {share:.0%} of its parameters' prior, which samplers reject."
-            warnings.warn(f"{message} {fix}", stacklevel=4)
-
-
-def _whole_cells(period: float) -> int:
-    """The fewest cells that hold a whole number of periods, or 1 if too many would."""
-    ratio = Fraction(period).limit_denominator(100)
-    return ratio.numerator if math.isclose(ratio, period, rel_tol=1e-13) else 1
+            warnings.warn(f"{message} {fix}", stacklevel=5)
 
 
 class _KernelSamples:
@@ -175,16 +175,19 @@ class _KernelSamples:
             if variable not in lags and not isinstance(variable, Constant | SharedVariable)
         ]
         self._function = pytensor.function(
-            [*lags, *self._parameters], covariance, mode=_INTERPRETED, on_unused_input="ignore"
+            [*lags, *self._parameters], covariance, mode=INTERPRETED, on_unused_input="ignore"
         )
         roots = graph_inputs(self._parameters)
         self.is_random = any(isinstance(root.type, pt.random.type.RandomType) for root in roots)
+        self.is_fixed = all(
+            isinstance(root, Constant) or root in lags for root in graph_inputs([covariance])
+        )
         self.draws: list[Sequence[np.ndarray]] = []
 
     def draw(self, count: int) -> bool:
         """Whether the parameters could be drawn. The seed is fixed, so a model keeps its size."""
         try:
-            sample = pm.compile([], self._parameters, random_seed=0, mode=_INTERPRETED)
+            sample = pm.compile([], self._parameters, random_seed=0, mode=INTERPRETED)
             self.draws = [sample() for _ in range(count if self.is_random else 1)]
         except (NotImplementedError, MissingInputError):
             return False

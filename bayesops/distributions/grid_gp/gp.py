@@ -1,38 +1,39 @@
 """`GridGP`."""
 
 import math
+import warnings
 from collections.abc import Sequence
 
 import numpy as np
 import pymc as pm
-import pytensor
 import pytensor.tensor as pt
-from pymc.distributions.dist_math import check_parameters
 from pymc.gp.cov import BaseCovariance
-from pytensor.graph import Apply, FunctionGraph
-from pytensor.graph.rewriting.basic import node_rewriter
-from pytensor.tensor import TensorVariable
+from pytensor.tensor import TensorLike, TensorVariable
 
-from bayesops._internals.of_pymc import apply_to_log_densities
 from bayesops._wording import whole_number
-from bayesops.distributions.circulant_normal import CirculantNormal
-from bayesops.distributions.grid_gp.embedding import Embedder, Grid, Shape, in_three_axes, is_exact
-from bayesops.distributions.grid_gp.kernels import covariance_at
-from bayesops.ops.field.dense_op import DenseIfInexact
-from bayesops.ops.field.op import Eigenvalues, Synthesis, mirrored
+from bayesops.distributions.grid_gp.components import ComponentSum
+from bayesops.distributions.grid_gp.embedding import INTERPRETED, Embedder
+from bayesops.distributions.grid_gp.grid import Grid, Shape
+from bayesops.distributions.grid_gp.torus import Torus
 from bayesops.ops.framework.device import resolve_device
 
-# Eigenvalues are raised to this share of the variance: the square root has no slope at zero.
-_LEAST_EIGENVALUE = 1e-12
+type Dims = str | Sequence[str | None]
+
+_MOST_DENSE_CELLS = 1600  # a gradient through their Cholesky factor takes about half a second
+_SIZED_FROM_THE_PRIOR = (
+    "On a grid this large, this kernel needs a circulant embedding. Its shape {} suits the prior, "
+    "and samplers reject length scales far beyond that. To have no such limit, write the kernel as "
+    "sums and products of PyMC's own, with each periodic one on an axis that no kernel of several "
+    "axes shares. To accept it, pass embedding_shape."
+)
 
 
 class GridGP:
-    """A Gaussian process on a regular grid, exact and in O(n log n), by circulant embedding.
+    """A Gaussian process on a regular grid.
 
-    The grid is a corner of a larger periodic one, the *embedding*, on which the covariance is
-    diagonal after an FFT. The embedding is padded until it has no negative eigenvalues. If the
-    kernel's parameters are random, that holds for 99% or more of their prior, or a warning says
-    for how much. Samplers reject the other values.
+    The field is a sum of waves of fixed frequencies, whose amplitudes carry the kernel. Short axes,
+    and kernels whose spectrum is not known, take a Cholesky factor instead. Both hold at any value
+    of the kernel's parameters, wherever the data take them.
 
     Parameters
     ----------
@@ -44,22 +45,17 @@ class GridGP:
     spacing : float or sequence of float
         The distance between neighbouring cells, along all axes or along each.
     periodic : bool
-        Whether every axis wraps around. Distances are then measured the shorter way round, and
-        the grid is its own embedding.
+        Whether every axis wraps around. Distances are then measured the shorter way round.
     embedding_shape : int or sequence of int, optional
-        Sets the embedding's size, at least ``2 * (n - 1)`` for an axis of n cells. A larger one
-        admits longer length scales.
+        Asks for a circulant embedding of this size, at least ``2 * (n - 1)`` for an axis of n
+        cells. Samplers reject the parameters for which it is too small, so it is best left out.
     device : "cpu", "cuda[:n]" or "opencl[:n]", optional
         Where the transforms run.
 
     Attributes
     ----------
     embedding_shape : tuple of int
-        The field has one free parameter for each cell of the embedding.
-
-    References
-    ----------
-    Dietrich and Newsam (1993), and Wood and Chan (1994), introduced circulant embedding.
+        The shape of one field's free variable: that of the latest `prior`, or else the default's.
 
     Examples
     --------
@@ -67,12 +63,12 @@ class GridGP:
     >>> import pymc as pm
     >>> import bayesops as bo
     >>> with pm.Model():
-    ...     ls = pm.LogNormal("ls", 0.5, 0.2)
+    ...     ls = pm.LogNormal("ls", 1.0, 1.0)
     ...     gp = bo.GridGP(pm.gp.cov.Matern32(2, ls=ls), shape=(20, 30))
     ...     field = gp.prior("field")
     ...     counts = pm.Poisson("counts", np.exp(field), observed=np.ones((20, 30)))
-    >>> field.type.shape, gp.embedding_shape
-    ((20, 30), (40, 60))
+    >>> field.type.shape
+    (20, 30)
     """
 
     def __init__(
@@ -93,9 +89,11 @@ class GridGP:
         self.cov_func, self.shape = cov_func, _as_shape("shape", shape)
         self.spacing, self.periodic = _as_spacing(spacing, self.shape), bool(periodic)
         self._device = resolve_device(device)
-        embedder = Embedder(cov_func, Grid(self.shape, self.spacing, self.periodic))
-        self.embedding_shape = embedder.choose(self._given_embedding(embedding_shape))
-        self._lags = embedder.lags(self.embedding_shape)
+        self._grid = Grid(self.shape, self.spacing, self.periodic)
+        self._given = self._given_embedding(embedding_shape)
+        self._embedder = Embedder(cov_func, self._grid)
+        self._construction = self._choose_construction()
+        self.embedding_shape = self._construction.shape
 
     def _given_embedding(self, lengths: int | Sequence[int] | None) -> Shape | None:
         if lengths is None:
@@ -110,73 +108,89 @@ class GridGP:
             )
         return given
 
+    def _torus(self, shape: Shape | None = None) -> Torus:
+        return Torus(self._embedder, shape or self._embedder.choose(self._given), self._device)
+
+    def _choose_construction(self) -> ComponentSum | Torus:
+        if self._given:
+            return self._torus()
+        components = ComponentSum(self.cov_func, self._grid, self._device)
+        if self._embedder.is_fixed and (shape := self._embedder.exact_within(components.cost)):
+            return self._torus(shape)
+        dense = [math.prod(factor.shape) for factor in components.factors if len(factor.axes) > 1]
+        if max(dense, default=0) > _MOST_DENSE_CELLS:
+            torus = self._torus()
+            if not self._embedder.is_fixed:
+                warnings.warn(_SIZED_FROM_THE_PRIOR.format(torus.shape), stacklevel=3)
+            return torus
+        if self._embedder.is_fixed:
+            _check_definite(components)
+        return components
+
     def prior(
-        self, name: str, dims: str | Sequence[str] | None = None, *, reparameterize: bool = True
+        self,
+        name: str,
+        X: TensorLike | Dims | None = None,
+        dims: Dims | int | None = None,
+        n_outputs: int | None = None,
+        *,
+        reparameterize: bool = True,
     ) -> TensorVariable:
         """Add the field, with mean zero, to the current model and return it.
 
         Parameters
         ----------
         name : str
+        X : (points, axes), optional
+            Coordinates on the grid, as `pm.gp` takes them. The result is then the field at each.
+            Without `X`, the call is ``prior(name, dims, n_outputs)``.
         dims : str or sequence of str, optional
-            The model's dimensions for the grid's axes.
+            The model's dimensions for the result's axes.
+        n_outputs : int, optional
+            Adds a leading axis of so many independent fields with this kernel.
         reparameterize : bool
-            By default the free variable is ``name + "_rotated_"``: a standard normal for each
-            frequency, which suits NUTS. If False it is ``name + "_embedded_"``: the field itself
-            on the whole embedding, as a `CirculantNormal`, which suits Laplacian smoothing.
+            By default the free variable is ``name + "_rotated_"``: standard normals, which suit
+            NUTS. If False it is ``name + "_embedded_"``: the field itself on a larger grid that
+            wraps around, as a `CirculantNormal`, which suits Laplacian smoothing.
         """
-        covariance = covariance_at(self.cov_func, [pt.constant(lags) for lags in self._lags])
+        if isinstance(dims, int | np.integer):
+            dims, n_outputs = None, dims
+        if dims is None and _are_dims(X):
+            X, dims = None, X
+        outputs = () if n_outputs is None else (whole_number("n_outputs", n_outputs),)
+        cells = None if X is None else self._grid.cells_at(X)
+        result_shape = (*outputs, *(self.shape if cells is None else cells[0].shape))
+        _check_dims(dims, result_shape)
+        construction = self._construction
         if reparameterize:
-            return pm.Deterministic(
-                name, self._from_noise(f"{name}_rotated_", covariance), dims=dims
-            )
-        embedded = CirculantNormal(
-            f"{name}_embedded_",
-            mu=0.0,
-            covariance=mirrored(covariance, self.embedding_shape).astype(pytensor.config.floatX),
-            ndim=len(self.shape),
-            device=self._device,
+            field = construction.from_noise(f"{name}_rotated_", outputs)
+        else:
+            construction = construction if isinstance(construction, Torus) else self._torus()
+            field = construction.from_itself(f"{name}_embedded_", outputs)
+        self.embedding_shape = construction.shape
+        return pm.Deterministic(name, field if cells is None else field[(..., *cells)], dims=dims)
+
+
+def _are_dims(given: object) -> bool:
+    return isinstance(given, Sequence) and all(isinstance(dim, str | None) for dim in given)
+
+
+def _check_dims(dims: Dims | None, shape: Shape) -> None:
+    if dims is not None and len([dims] if isinstance(dims, str) else dims) != len(shape):
+        raise ValueError(
+            f"dims is {dims!r}, but the field has shape {shape}. Name each of its axes, starting "
+            "with that of n_outputs if there is one."
         )
-        return pm.Deterministic(name, embedded[tuple(map(slice, self.shape))], dims=dims)
 
-    def _from_noise(self, name: str, covariance: TensorVariable) -> TensorVariable:
-        torus, covariance = in_three_axes(self.embedding_shape), pt.atleast_Nd(covariance, n=3)
-        eigenvalues = Eigenvalues(device=self._device, torus=torus)(covariance)
-        variance = covariance[0, 0, 0]
-        exact = is_exact(eigenvalues, variance, torus)
-        noise = pm.CustomDist(
-            name,
-            exact,
-            dist=_standard_normal,
-            logp=_standard_normal_logp,
-            shape=self.embedding_shape,
-            class_name="Normal",
+
+def _check_definite(components: ComponentSum) -> None:
+    with np.errstate(invalid="ignore"):
+        field = components.field(pt.ones(components.shape), ()).eval(mode=INTERPRETED)
+    if not np.isfinite(field).all():
+        raise ValueError(
+            "The kernel is not a covariance on this grid: its matrix has negative eigenvalues. "
+            "Check the signs of its terms, and that it holds for this many axes."
         )
-        noise = pt.atleast_Nd(noise, n=3)
-        raised = pt.maximum(eigenvalues, _LEAST_EIGENVALUE * variance)
-        amplitudes = pt.sqrt(raised / math.prod(torus)).astype(noise.dtype)
-        synthesis = Synthesis(device=self._device, torus=torus, grid=in_three_axes(self.shape))
-        guard = DenseIfInexact(device="cpu", is_periodic=self.periodic)
-        field = guard(exact, covariance, noise, synthesis(amplitudes, noise))
-        return field.squeeze(tuple(range(3 - len(self.shape))))
-
-
-def _standard_normal(exact: TensorVariable, size: TensorVariable) -> TensorVariable:
-    return pm.Normal.dist(size=size)
-
-
-def _standard_normal_logp(value: TensorVariable, exact: TensorVariable) -> TensorVariable:
-    # The check names the cause in `model.debug()`. The switch holds under check_bounds=False too.
-    constant = pt.switch(exact, -0.5 * np.log(2 * np.pi), -np.inf).astype(value.dtype)
-    message = "the embedding has no negative eigenvalues; pass GridGP a larger embedding_shape"
-    return check_parameters(constant, exact, msg=message) - 0.5 * pt.square(value)
-
-
-@apply_to_log_densities
-@node_rewriter([DenseIfInexact])
-def _skip_dense_draws(graph: FunctionGraph, node: Apply) -> list[TensorVariable]:
-    """The noise's own log-density rejects those points, so their field does not matter."""
-    return [node.inputs[-1]]
 
 
 def _as_shape(name: str, lengths: int | Sequence[int]) -> Shape:

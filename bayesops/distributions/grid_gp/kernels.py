@@ -34,13 +34,16 @@ def _evaluate(part: Part, lags: Sequence[TensorVariable]) -> TensorVariable:
         case cov.Prod():
             return math.prod(_evaluate(factor, lags) for factor in parts_of(part))
         case cov.Kron():
-            return math.prod(_evaluate(factor, own) for factor, own in _kron_factors(part, lags))
+            return math.prod(_evaluate(factor, own) for factor, own in kron_factors(part, lags))
         case cov.Exponentiated():
             return _evaluate(part.kernel, lags) ** part.power
         case cov.Constant():
-            return _scalar(part.c)
+            return as_scalar(part.c)
         case cov.WhiteNoise():
-            return _scalar(part.sigma) ** 2 * math.prod(pt.eq(lag, 0) for lag in lags)
+            return as_scalar(part.sigma) ** 2 * math.prod(pt.eq(lag, 0) for lag in lags)
+        case cov.Cosine() if type(part) is cov.Cosine and part.n_dims == 1:
+            # PyMC guards a root with 1e-12, which is enough to give this one negative eigenvalues.
+            return pt.cos(2 * np.pi * lags[part.active_dims[0]] / as_scalar(part.ls))
         case cov.Stationary() if _depends_on_distance_alone(part):
             return part.full_from_distance(_squared_distance(part, lags), squared=True)
         case cov.Stationary() | cov.WrappedPeriodic() | cov.Circular():
@@ -52,17 +55,17 @@ def _evaluate(part: Part, lags: Sequence[TensorVariable]) -> TensorVariable:
                 f"GridGP needs a stationary kernel, and {type(part).__name__} is not one. Use "
                 "pm.gp.Latent for it, or derive your own kernel from pm.gp.cov.Stationary."
             )
-    return _scalar(part)
+    return as_scalar(part)
 
 
-def _kron_factors[T](kernel: cov.Kron, axes: Sequence[T]) -> Iterator[tuple[Part, Sequence[T]]]:
+def kron_factors[T](kernel: cov.Kron, axes: Sequence[T]) -> Iterator[tuple[Part, Sequence[T]]]:
     start = 0
     for factor, count in zip(parts_of(kernel), kernel.input_dims, strict=True):
         yield factor, axes[start : start + count]
         start += count
 
 
-def _scalar(value: TensorLike) -> TensorVariable:
+def as_scalar(value: TensorLike) -> TensorVariable:
     tensor = pt.as_tensor_variable(value)
     if not all(tensor.broadcastable):
         raise ValueError(
@@ -80,16 +83,24 @@ def _depends_on_distance_alone(kernel: cov.Stationary) -> bool:
 def _squared_distance(kernel: cov.Stationary, lags: Sequence[TensorVariable]) -> TensorVariable:
     """In length scales. PyMC's own goes through matrix products, which cost several times more."""
     squares = [pt.square(lags[axis]) for axis in kernel.active_dims]
-    inverse = 1 / pt.square(kernel.ls.astype("float64"))
+    inverses = inverse_squared_scales(kernel)
+    if all(kernel.ls.broadcastable):
+        return sum(squares) * inverses[0]
+    return sum(square * inverse for square, inverse in zip(squares, inverses, strict=True))
+
+
+def inverse_squared_scales(kernel: cov.Stationary) -> list[TensorVariable]:
+    """1 / ls^2 for each of the kernel's active axes."""
+    inverse, count = 1 / pt.square(kernel.ls.astype("float64")), kernel.n_dims
     if all(inverse.broadcastable):
-        return sum(squares) * inverse.squeeze()
-    if inverse.type.shape not in ((len(squares),), (None,)):
+        return [inverse.squeeze()] * count
+    if inverse.type.shape not in ((count,), (None,)):
         raise ValueError(
             f"ls has shape {inverse.type.shape}, but must be a scalar or have one entry for each "
-            f"of the kernel's {len(squares)} axes."
+            f"of the kernel's {count} axes."
         )
-    inverse = pt.specify_shape(inverse, len(squares))
-    return sum(square * inverse[i] for i, square in enumerate(squares))
+    inverse = pt.specify_shape(inverse, count)
+    return [inverse[i] for i in range(count)]
 
 
 def periods_of(part: Part, axes: Sequence[int]) -> Iterator[tuple[int, float | None]]:
@@ -99,7 +110,7 @@ def periods_of(part: Part, axes: Sequence[int]) -> Iterator[tuple[int, float | N
             for inner in parts_of(part):
                 yield from periods_of(inner, axes)
         case cov.Kron():
-            for factor, own in _kron_factors(part, axes):
+            for factor, own in kron_factors(part, axes):
                 yield from periods_of(factor, own)
         case cov.Exponentiated():
             yield from periods_of(part.kernel, axes)
