@@ -16,6 +16,7 @@ nav:
   - Tutorials:
       - tutorials/tumours.md
       - tutorials/cell-types.md
+      - tutorials/flights.md
       - tutorials/own-model.md
       - tutorials/new-op.md
   - RNA-seq:
@@ -27,6 +28,7 @@ nav:
       - files.md
       - deconvolution-model.md
   - PyMC:
+      - fuse.md
       - likelihood.md
       - fields.md
       - ops.md
@@ -37,6 +39,7 @@ nav:
       - models.md
       - notebooks/rnamix.md
       - notebooks/rnamix_from_single_cells.md
+      - notebooks/flights.md
       - notebooks/sgld_against_nuts.md
       - notebooks/image_models.md
   - benchmarks.md

@@ -22,6 +22,7 @@ from .distributions.count_mixture import MixtureNegativeBinomial as MixtureNegat
 from .distributions.count_mixture import MixturePoisson as MixturePoisson
 from .distributions.gaussian_mixture import GaussianMixture as GaussianMixture
 from .distributions.grid_gp.gp import GridGP as GridGP
+from .fusion.model import fuse as fuse
 from .ops.framework.device import use_device as use_device
 from .sgmcmc import SGHMC as SGHMC
 from .sgmcmc import SGLD as SGLD

@@ -29,7 +29,7 @@ from bayesops._gpu.device import Array, DeviceError, Matrices, Product
 from bayesops._gpu.registry import get_runtime
 from bayesops._gpu.runtime import Runtime
 from bayesops.ops.framework.device import resolve_device
-from benchmarks import mixture_peers, ops
+from benchmarks import fuse, fuse_models, mixture_peers, ops
 
 if HAS_TORCH:
     import torch
@@ -202,6 +202,22 @@ def op_row(work: ops.Work, options: Any, limits: Limits) -> list[object]:
     return [work.name, *measured, floor, times["bayesops"] / floor]
 
 
+def fused_row(name: str, rows: int, options: Any) -> list[object]:
+    model = fuse_models.BY_ROWS[name](rows)
+    start, point = fuse.start_and_point(model)
+    steps = {
+        label: bo.fuse(model, device=device).logp_dlogp_function(
+            initial_point=start, ravel_inputs=True
+        )
+        for label, device in (("CPU", "cpu"), ("bayesops", options.device))
+    }
+    if "JAX" in options.peers:
+        step, place = fuse.jax_step(model), options.peers["JAX"]
+        steps["JAX"] = lambda x: jax.device_get(step(jax.device_put(x, place)))
+    times = milliseconds(steps, [point])
+    return [name, f"{rows:,}", *(times.get(n, "not run") for n in ("bayesops", "JAX", "CPU"))]
+
+
 def long_sum_row(gpu: Runtime, shape: tuple[int, int, int], dtype: str) -> list[object]:
     """A tiny output with a long inner dimension, which `linalg.multiply` keeps from the library."""
     (rows, columns, depth), repeats = shape, 10
@@ -225,7 +241,7 @@ def long_sum_row(gpu: Runtime, shape: tuple[int, int, int], dtype: str) -> list[
 def main() -> None:
     parser = argparse.ArgumentParser(description="Time the ops on a GPU.")
     parser.add_argument("device", help="cuda[:n] or opencl[:n]")
-    parser.add_argument("--only", choices=["mixture", "ops"], help="one half of the tables")
+    parser.add_argument("--only", choices=["mixture", "ops", "fuse"], help="some of the tables")
     parser.add_argument("--dtype", choices=["float32", "float64"], default="float64")
     parser.add_argument("--small", action="store_true", help="tiny problems, to try the script")
     parser.add_argument("--peers-on-cpu", action="store_true", help="for a device that is a CPU")
@@ -249,7 +265,7 @@ def main() -> None:
     print_table(title, header, [[rate / 1e9 for rate in limits]])
     peers = [name + " on the CPU" * options.peers_on_cpu for name in PEERS]
     columns = [*peers, "bayesops, one CPU core", "Floor", "x floor"]
-    if options.only != "ops":
+    if options.only in (None, "mixture"):
         rows = [
             mixture_row(shape, noise, options, limits)
             for noise in ("multinomial", "sampled")
@@ -260,10 +276,16 @@ def main() -> None:
         shapes = [(2, 2, 4096)] if options.small else PRODUCTS
         rows = [long_sum_row(gpu, shape, options.dtype) for shape in shapes]
         print_table("Long sums, ms", ["Rows, columns, depth", "Summed in parts", "cuBLAS"], rows)
-    if options.only != "mixture":
+    if options.only in (None, "ops"):
         works = ops.small_works() if options.small else ops.large_works()
         rows = [op_row(work, options, limits) for work in works]
         print_table("Other ops: value and gradients, ms", ["Op", "bayesops", *columns], rows)
+    if options.only in (None, "fuse"):
+        names = ["Item response", "Rank-10 factorisation"][: 1 if options.small else None]
+        sizes = [1000] if options.small else [200_000, 2_000_000]
+        rows = [fused_row(name, size, options) for name in names for size in sizes]
+        header = ["Model", "Rows", "bayesops", peers[1], "bayesops, one CPU core"]
+        print_table("bo.fuse: value and gradient in float64, ms", header, rows)
 
 
 if __name__ == "__main__":

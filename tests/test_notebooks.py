@@ -10,6 +10,7 @@ FOLDER = Path(__file__).parent.parent / "notebooks"
 NOTEBOOKS = [
     "rnamix",
     "rnamix_from_single_cells",
+    pytest.param("flights", marks=pytest.mark.extra),
     pytest.param("image_models", marks=pytest.mark.extra),
     pytest.param("sgld_against_nuts", marks=pytest.mark.extra),
 ]
@@ -36,6 +37,9 @@ def test_runs(name, request, monkeypatch):
     monkeypatch.delenv("MPLBACKEND", raising=False)
     if "rnamix" in name:
         monkeypatch.setenv("RNAMIX_FOLDER", str(request.getfixturevalue("rnamix_folder")))
+    if name == "flights":
+        file = request.getfixturevalue("shared") / "data/flights/flights.csv.gz"
+        monkeypatch.setenv("FLIGHTS_FILE", str(file))
     notebook = nbformat.read(FOLDER / f"{name}.ipynb", 4)
     committed = figures(notebook)
     NotebookClient(notebook, timeout=900).execute(cwd=FOLDER)

@@ -1,6 +1,7 @@
 """Each tutorial runs, and finds what its text says that it finds."""
 
 import arviz as az
+import pandas as pd
 import pytest
 
 from tests.pages import ROOT, follow
@@ -33,6 +34,17 @@ def test_cell_types(tutorial):
     assert (found["first"] - found["second"]).std() < found["first"].std()
     assert found["calibrated"].proportions["sd"].mean() < found["result"].proportions["sd"].mean()
     assert "missing_source" in found["incomplete"].warning_codes
+
+
+@pytest.mark.extra
+def test_flights(tutorial, shared, tmp_path):
+    pd.read_csv(shared / "data/flights/flights.csv.gz")[::10].to_csv(tmp_path / "flights.csv")
+    found = tutorial("flights")
+    means = found["summary"]["mean"]
+    assert found["summary"]["r_hat"].max() < 1.05
+    assert means["slope"] > 0
+    assert means["day_sd"] > 2 * means["sd"]
+    assert found["loo"].pareto_k.max() < 0.7
 
 
 def test_own_model(tutorial):

@@ -27,7 +27,7 @@ if hasattr(os, "register_at_fork"):
 
 
 def set_num_threads(n: int) -> int:
-    """Let each call of the mixture likelihood use `n` threads, and return the old number.
+    """Let the mixture likelihood and a fused model use `n` threads, and return the old number.
 
     The default is one. The setting applies at once, also to functions that are already
     compiled, and results do not depend on it. Chains already run in parallel, so raise it

@@ -147,7 +147,7 @@ class Runtime:
         """A few whole numbers for a kernel to read, sent to the device once."""
         return self.memory.upload(np.array(rows, np.int64), Origin(rows, version=0))
 
-    def kernels(self, path: Path, real: np.dtype, **macros: int) -> Kernels:
+    def kernels(self, path: Path, real: np.dtype, **macros: int | str) -> Kernels:
         """The kernels of a file, compiled on first use."""
         source = Source(path, f"float{8 * real.itemsize}", tuple(macros.items()))
         if not (kernels := self._kernels.get(source)):

@@ -23,11 +23,12 @@ class Source(NamedTuple):
 
     path: Path
     real: str
-    macros: tuple[tuple[str, int], ...] = ()
+    macros: tuple[tuple[str, int | str], ...] = ()
 
     def text(self) -> str:
         real = {"float32": "float", "float64": "double"}[self.real]
-        macros = (("real", real), ("GROUP", GROUP), *((name, int(n)) for name, n in self.macros))
+        own = ((name, text if isinstance(text, str) else int(text)) for name, text in self.macros)
+        macros = (("real", real), ("GROUP", GROUP), *own)
         header = "".join(f"#define {name} {value}\n" for name, value in macros)
         return f'{header}{_read(_PRELUDE)}#line 1 "{self.path.name}"\n{_read(self.path)}'
 

@@ -18,6 +18,11 @@ def without_initial_values(model: Model) -> Model:
     return view
 
 
+def set_dim_lengths(model: Model, lengths: dict[str, TensorLike]) -> None:
+    """For a model of our own making."""
+    model._dim_lengths = lengths
+
+
 def apply_to_log_densities(rewrite: NodeRewriter) -> NodeRewriter:
     """Apply a rewrite to the graphs that `model.logp` builds, and not to those of draws."""
     early_measurable_ir_rewrites_db.register(f"bayesops_{rewrite.__name__}", rewrite, "basic")

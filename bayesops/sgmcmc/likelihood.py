@@ -9,15 +9,13 @@ from pymc import Model
 from pymc.data import MinibatchOp
 from pymc.variational.minibatch_rv import MinibatchRandomVariable
 from pytensor.graph import Apply, Variable
-from pytensor.graph.replace import graph_replace
-from pytensor.graph.rewriting.utils import rewrite_graph
 from pytensor.graph.traversal import ancestors
 from pytensor.link.basic import Container
-from pytensor.xtensor.type import XTensorType, as_xtensor
 
 from bayesops._errors import InputError
 from bayesops.rows import Column, NotRowwiseError, RowSelector
 from bayesops.rows.graphs import Values, evaluate, freeze, shape_of, stand_in
+from bayesops.rows.terms import as_plain_tensors
 
 DEFAULT_BATCH_SIZE = 512
 _NO_BATCHES = "Sample it without batches, or with pm.sample."
@@ -46,7 +44,7 @@ def split(
 ) -> Split:
     """`inputs` replaces the value variables, and `count` is the length of a batch."""
     factors = [*model.free_RVs, *model.observed_RVs, *model.potentials]
-    graphs, inputs = _plain_terms(model, factors, inputs)
+    graphs, inputs = as_plain_tensors(model.logp(factors, sum=False), inputs)
     if nodes := _minibatch_nodes(graphs):
         if batch_dim is not None:
             raise InputError("This model already uses pm.Minibatch. Leave out batch_dim.")
@@ -65,24 +63,8 @@ def frozen_terms(
     model: Model, factors: list[Variable], inputs: dict[Variable, Variable], known: Values
 ) -> dict[str, Variable]:
     """The pointwise log density of each factor of a model without `pm.Minibatch`."""
-    frozen = freeze(*_plain_terms(model, factors, inputs), known)
+    frozen = freeze(*as_plain_tensors(model.logp(factors, sum=False), inputs), known)
     return dict(zip((factor.name for factor in factors), frozen, strict=True))
-
-
-def _plain_terms(
-    model: Model, factors: list[Variable], inputs: dict[Variable, Variable]
-) -> tuple[list[Variable], dict[Variable, Variable]]:
-    """The terms as plain tensors, even of a `pymc.dims` model, and the inputs still to put in."""
-    graphs = model.logp(factors, sum=False)
-    if not any(isinstance(source.type, XTensorType) for source in ancestors(graphs)):
-        return graphs, inputs
-    replacements = {
-        old: as_xtensor(new, dims=old.dims) if isinstance(old.type, XTensorType) else new
-        for old, new in inputs.items()
-    }
-    plain = [pt.as_tensor(graph, allow_xtensor_conversion=True) for graph in graphs]
-    plain = graph_replace(plain, replacements, strict=False)
-    return rewrite_graph(plain, include=("lower_xtensor", "canonicalize")), {}
 
 
 def _split_dimension(

@@ -70,6 +70,16 @@ def ops(device):
     pytensor.function([x], chain, mode=Mode("py", "fast_run"))(np.ones((2, 6)))
 
 
+def fused_model(device):
+    """Every kind of step: columns, gathers, lookups, and a check of the parameters."""
+    import bayesops as bo
+    from tests.fuse.helpers import density, start_of
+    from tests.fuse.models import regression, simulate
+
+    fused = bo.fuse(regression("negative binomial", data=simulate(500)), device=device)
+    density(fused)(start_of(fused))
+
+
 if __name__ == "__main__":
     runtime = get_runtime(sys.argv[1])
     print(runtime.device.description)
@@ -78,5 +88,6 @@ if __name__ == "__main__":
     else:
         primitives(runtime)
         ops(runtime.name)
+        fused_model(runtime.name)
     for source, kernels in runtime._kernels.items():
         print(*(f"{source.path.parent.name}:{name}" for name in vars(kernels)))

@@ -26,6 +26,7 @@ def environment_with(tmp_path_factory):
     "names",
     [
         pytest.param(("test_primitives", "test_ops", "test_chains", "standin/checks"), id="ops"),
+        pytest.param(("test_fuse",), id="fuse", marks=pytest.mark.extra),
         pytest.param(
             ("test_mixture", "test_linkers", "test_sampling"), id="models", marks=pytest.mark.extra
         ),

@@ -4,10 +4,15 @@ import re
 
 import pytest
 
+import bayesops as bo
 from bayesops._gpu import nvrtc
 from bayesops._gpu.device import DeviceError
 from bayesops._gpu.source import Source
 from bayesops.ops.mixture.gpu import POOL_BYTES
+from bayesops.ops.rowwise import gpu as rowwise
+from bayesops.ops.rowwise.op import listing_of
+from tests.fuse.helpers import kernels_in
+from tests.fuse.models import regression
 from tests.gpu.tools import ROOT, need
 
 pytestmark = pytest.mark.slow
@@ -26,6 +31,7 @@ SOURCES = [
     for path in sorted(PACKAGE.rglob("*.cu"))
     for macros in MACROS.get(path.relative_to(PACKAGE).as_posix(), [{}])
     for real in ("float32", "float64")
+    if path != rowwise.SOURCE  # it needs a model's formula
 ]
 TINY = 'extern "C" __global__ void one(int* x) { *x = 1; }'
 
@@ -56,6 +62,25 @@ def test_compiles_without_warnings_or_spills(source, architecture):
         assert report.groups() == ("0", "0"), kernel
         assert source.parameters(kernel)
     assert len(kernels) == log.count("Compiling entry function")
+
+
+@pytest.mark.parametrize(
+    ("likelihood", "architecture"),
+    [
+        ("negative binomial", 90),
+        *(
+            pytest.param(name, architecture, marks=pytest.mark.extra)
+            for name in ("ordered logistic", "censored normal", "beta")
+            for architecture in (80, 90)
+        ),
+    ],
+)
+def test_a_generated_kernel_compiles(likelihood, architecture):
+    (op,) = kernels_in(bo.fuse(regression(likelihood)))
+    widths = tuple(axes[1] for axes in list(op.input_axes().values())[2:])
+    macros = rowwise.macros_of(listing_of(op.steps, True), widths)
+    source = Source(rowwise.SOURCE, "float64", tuple(macros.items()))
+    test_compiles_without_warnings_or_spills(source, architecture)
 
 
 @pytest.fixture

@@ -138,6 +138,9 @@ def compare_with_cpu(op: FusedOp, dtypes: tuple[str, ...]) -> float:
             continue
         gap = np.inf
         if found.shape == expected.shape:
+            # The example may lie outside the domain of a user's formula.
+            counts = np.isfinite(found) | np.isfinite(expected)
+            found, expected = found[counts], expected[counts]
             gap = np.abs(found - expected).max(initial=0) / np.abs(expected).max(initial=0.1)
         if not gap <= _TOLERANCES[found.dtype.name]:
             raise DeviceError(
