@@ -33,6 +33,7 @@ Point = Mapping[str, np.ndarray]
 _WORK_PER_CALL = 3e5  # a call's arrays then fit in the processor's cache
 _WORK_PER_CALL_ON_A_GPU = 1e8
 _WORK_PER_EFFECT = 15  # to undo its standardising
+_POSITIONS_PER_CALL = 32  # enough to share the cost of reading rows; Ctrl-C waits for them
 
 
 class Target:
@@ -253,13 +254,25 @@ class Target:
         self.work_done += self.cost.of(rows.size)
         return total[0, 0], total[0, 1:], pointwise
 
+    def evaluate_many(
+        self, positions: np.ndarray, rows: np.ndarray, weights: np.ndarray | float = 1.0
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Log densities and gradients. Each chunk of rows serves many while it is in the cache."""
+        totals, pointwise = np.zeros((len(positions), self.size + 1)), np.empty(rows.size)
+        positions = np.array(positions, float, order="C")
+        weights = np.full(rows.size, weights, float)
+        for first in range(0, len(positions), _POSITIONS_PER_CALL):
+            at = slice(first, first + _POSITIONS_PER_CALL)
+            gradients.evaluate(
+                self.density, positions[at], rows, weights, 1.0, totals[at], pointwise
+            )
+        self.work_done += len(positions) * self.cost.of(rows.size)
+        return totals[:, 0], totals[:, 1:]
+
     def exact_gradients(self, positions: np.ndarray) -> np.ndarray:
-        """On all rows. Each chunk of rows serves every position while it is in the cache."""
-        totals, pointwise = np.zeros((len(positions), self.size + 1)), np.empty(self.n_rows)
-        positions, weights = np.array(positions, float, order="C"), np.ones(self.n_rows)
-        gradients.evaluate(self.density, positions, self.all_rows, weights, 1.0, totals, pointwise)
-        self.work_done += len(positions) * self.pass_work
-        return np.where(np.isfinite(totals[:, :1]), totals[:, 1:], np.nan)
+        """On all rows; NaN outside the support."""
+        logps, found = self.evaluate_many(positions, self.all_rows)
+        return np.where(np.isfinite(logps)[:, np.newaxis], found, np.nan)
 
     def is_finite_at(self, position: np.ndarray) -> bool:
         logp, gradient, _ = self.evaluate(position)

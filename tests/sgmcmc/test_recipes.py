@@ -26,8 +26,8 @@ class Quadratic:
         self.slices = {name: slice(*ends[n : n + 2]) for n, name in enumerate(shapes)}
         self.dtypes = dict.fromkeys(shapes, "float64")
 
-    def evaluate(self, x, rows, weights):
-        return None, -self.precision @ x, None
+    def evaluate_many(self, points, rows, weights):
+        return None, -points @ self.precision
 
     def approximate(self, rng):
         sd = np.diag(self.precision) ** -0.5

@@ -24,17 +24,17 @@ class Hessian:
         self._target, self._point, self.sd = target, point, sd
         self._rows, self._weights, self._report = rows, weights, report
         self._nudge = 1e-4 if set(target.dtypes.values()) == {"float64"} else 0.1
-        self.gradient = self._gradient(point)
+        (self.gradient,) = self._gradients(point[np.newaxis])
 
-    def _gradient(self, point: np.ndarray) -> np.ndarray:
+    def _gradients(self, points: np.ndarray) -> np.ndarray:
         self._report()
-        return self._target.evaluate(point, self._rows, self._weights)[1]
+        return self._target.evaluate_many(points, self._rows, self._weights)[1]
 
     def times(self, vectors: np.ndarray, factor: Factor, nudge: float | None = None) -> np.ndarray:
         """Multiply each row by W' H W. A long `nudge` averages over kinks, such as a ReLU's."""
         nudge = nudge or self._nudge
         moved = self._point + nudge * colour(factor, vectors)
-        return force(factor, np.array([self.gradient - self._gradient(x) for x in moved])) / nudge
+        return force(factor, self.gradient - self._gradients(moved)) / nudge
 
 
 def inverse_root(matrix: np.ndarray) -> tuple[np.ndarray, bool]:
