@@ -113,6 +113,10 @@ def cases(references: Path | None) -> dict[str, Callable[[str], Case]]:
 
         return case
 
+    def election88(name: str) -> Case:
+        polls = groups.election88_data(data / name)
+        return Case(groups.election88(*polls), groups.exact_election88(*polls))
+
     found = {
         "eight-groups": one_way(np.arange(2, 10), 0.3),
         "uneven-groups": one_way(np.geomspace(2, 10_000, 120).astype(int), 0.4),
@@ -130,7 +134,7 @@ def cases(references: Path | None) -> dict[str, Callable[[str], Case]]:
     data = Path(shared) / "data"
     return found | {
         "irt_2pl": against_non_centred(partial(groups.irt_2pl, data / "irt_2pl")),
-        "election88": against_non_centred(partial(groups.election88, data / "election88")),
+        "election88": election88,
         "diamonds": published(512),
         "kidiq": published(64),
         "adult": against_nuts(partial(models.adult, data / "adult"), 512),

@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pymc as pm
 import pytensor.tensor as pt
-from scipy import special, stats
+from scipy import linalg, sparse, special, stats
 
 
 class Moments(NamedTuple):
@@ -150,20 +150,69 @@ def irt_2pl(folder: Path, centred: bool) -> pm.Model:
     return model
 
 
-def election88(folder: Path, centred: bool) -> pm.Model:
-    """Five crossed sets of effects.
+def election88_data(folder: Path) -> tuple[np.ndarray, dict[str, np.ndarray], np.ndarray]:
+    """The predictors, the level of each factor, and the answer of each person."""
+    polls = pd.read_csv(folder / "polls.csv.gz")
+    polls["female_black"] = polls["female"] * polls["black"]
+    x = np.c_[np.ones(len(polls)), polls[["black", "female", "v_prev_full", "female_black"]]]
+    factors = ("age", "edu", "age_edu", "state", "region_full")
+    return x, {name: polls[name].to_numpy() - 1 for name in factors}, polls["y"].to_numpy()
+
+
+def election88(x: np.ndarray, levels: dict[str, np.ndarray], y: np.ndarray) -> pm.Model:
+    """Five crossed sets of centred effects.
 
     The scales are half-normal. Under posteriordb's uniform priors, those of four groups have such
     heavy tails that no feasible run of any sampler gives their sd.
     """
-    polls = pd.read_csv(folder / "polls.csv.gz")
-    polls["female_black"] = polls["female"] * polls["black"]
-    x = np.c_[np.ones(len(polls)), polls[["black", "female", "v_prev_full", "female_black"]]]
-    with pm.Model(coords={"row": np.arange(len(polls))}) as model:
-        logits = x @ pm.Normal("beta", 0, 100, shape=5)
-        for name in ("age", "edu", "age_edu", "state", "region_full"):
-            level = polls[name].to_numpy() - 1
+    with pm.Model(coords={"row": np.arange(y.size)}) as model:
+        logits = x @ pm.Normal("beta", 0, 100, shape=x.shape[1])
+        for name, level in levels.items():
             sd = pm.HalfNormal(f"sigma_{name}")
-            logits += effects(name, 0, sd, level.max() + 1, centred)[level]
-        pm.Bernoulli("y", logit_p=logits, observed=polls["y"].to_numpy(), dims="row")
+            logits += pm.Normal(name, 0, sd, shape=[level.max() + 1])[level]
+        pm.Bernoulli("y", logit_p=logits, observed=y, dims="row")
     return model
+
+
+def exact_election88(
+    x: np.ndarray, levels: dict[str, np.ndarray], y: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, str]:
+    """By importance sampling, since NUTS mixes slowly in either form.
+
+    The log scales come from a t distribution that is refitted twice. Given them, the coefficients
+    come from a Laplace approximation.
+    """
+    parts = [x, *(np.eye(level.max() + 1)[level] for level in levels.values())]
+    widths, rng = [part.shape[1] for part in parts], np.random.default_rng(0)
+    cells, cell, trials = np.unique(np.hstack(parts), False, True, True, axis=0)
+    wins, design, mode = np.bincount(cell, y), sparse.csr_array(cells), np.zeros(sum(widths))
+    for _ in range(8):  # Newton's method, at a typical scale
+        p = special.expit(cells @ mode)
+        information = cells.T * (trials * p * (1 - p)) @ cells
+        shift = cells.T @ (wins - trials * p) + information @ mode
+        typical = np.repeat([100] + [0.2] * len(levels), widths)
+        mode = np.linalg.solve(information + np.diag(typical**-2), shift)
+
+    def draw(log_scales: np.ndarray) -> np.ndarray:
+        """Coefficients, and last the log joint density less that of their proposal."""
+        scales, white = np.exp(log_scales), rng.standard_normal(mode.size)
+        sd = np.repeat([100, *scales], widths)
+        root = np.linalg.cholesky(sd * information * sd[:, None] + np.eye(mode.size))
+        pulled = linalg.solve_triangular(root, sd * shift, lower=True)
+        z = linalg.solve_triangular(root.T, pulled + white)
+        logits = design @ (sd * z)
+        likelihood = wins @ logits - trials @ np.log1p(np.exp(logits))
+        prior = log_scales.sum() - (scales @ scales + z @ z) / 2
+        return np.r_[sd * z, likelihood + prior + white @ white / 2 - np.log(root.diagonal()).sum()]
+
+    mean, covariance = np.full(len(levels), -2.0), np.eye(len(levels))
+    for count in (3000, 3000, 40_000):
+        proposal = stats.multivariate_t(mean, covariance, df=5)
+        log_scales = proposal.rvs(count, random_state=rng)
+        log_scales = log_scales[log_scales.max(1) < 3]  # the prior leaves nothing beyond
+        found = np.array([draw(row) for row in log_scales])
+        weights = special.softmax(found[:, -1] - proposal.logpdf(log_scales))
+        mean, covariance = weights @ log_scales, np.cov(log_scales.T, aweights=weights)
+    draws = np.insert(found[:, :-1], np.cumsum(widths[:-1]), np.exp(log_scales), axis=1)
+    source = f"importance sampling, ESS {1 / (weights @ weights):.0f}"
+    return *mixed(weights, draws, 0 * draws), source

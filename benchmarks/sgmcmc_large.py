@@ -163,10 +163,8 @@ def agreement(found: Summary, reference: Summary) -> list[object]:
 def hierarchy(get: Callable[[str], Summary]) -> None:
     peer, rows = get("small-nutpie"), []
     peer_ess = CHAINS * peer["ess"].min()
-    for size, name, timing, reference in (
-        (SMALL, "small", peer, peer),
-        (LARGE, "large", get("large-timing"), get("large-laplace")),
-    ):
+    for size, name, timing in ((SMALL, "small", peer), (LARGE, "large", get("large-timing"))):
+        reference = get(f"{name}-laplace")
         fit, peer_seconds = get(name), projected_seconds(peer, timing)
         seconds, ess = float(fit["seconds"]), fit["ess"].min()
         ratio = ess / seconds / (peer_ess / peer_seconds)
