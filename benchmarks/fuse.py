@@ -119,32 +119,36 @@ _SAMPLE = """
 import sys, time, pymc as pm, bayesops as bo
 from benchmarks.fuse_models import BY_ROWS
 name, way, rows, draws = sys.argv[1:]
+options = {"random_seed": 1, "quiet": True, "discard_tuned_samples": False}
 model, start = BY_ROWS[name](int(rows)), time.process_time()
 with bo.fuse(model) if way == "fused" else model:
-    pm.sample(int(draws), tune=int(draws), chains=1, random_seed=1, quiet=True)
-print(time.process_time() - start)
+    idata = pm.sample(int(draws), tune=int(draws), chains=1, **options)
+steps = (idata[group]["n_steps"].sum() for group in ("warmup_sample_stats", "sample_stats"))
+print(time.process_time() - start, int(sum(steps)))
 """
 
 
 def sampling() -> None:
-    """Set FUSE_ROWS and FUSE_DRAWS for a shorter run than the default, which takes an hour."""
+    """Set FUSE_ROWS and FUSE_DRAWS for a shorter run than the default, which may take an hour."""
     size = os.environ.get("FUSE_ROWS", str(ROWS)), os.environ.get("FUSE_DRAWS", "1000")
 
-    def seconds(name: str, way: str, caches: str) -> float:
-        variables = dict.fromkeys(("NUMBA_CACHE_DIR", "BAYESOPS_CACHE_DIR"), caches)
-        variables["PYTENSOR_FLAGS"] = f"base_compiledir={caches}"
-        command = [sys.executable, "-c", _SAMPLE, name, way, *size]
-        return float(subprocess.check_output(command, env=os.environ | variables).split()[-1])
+    def seconds_and_gradients(name: str, way: str) -> tuple[float, int]:
+        with tempfile.TemporaryDirectory() as caches:
+            variables = dict.fromkeys(("NUMBA_CACHE_DIR", "BAYESOPS_CACHE_DIR"), caches)
+            variables["PYTENSOR_FLAGS"] = f"base_compiledir={caches}"
+            command = [sys.executable, "-c", _SAMPLE, name, way, *size]
+            words = subprocess.check_output(command, env=os.environ | variables).split()
+        return float(words[-2]), int(words[-1])
 
     rows = []
     for name in FLIGHTS:
-        with tempfile.TemporaryDirectory() as ours, tempfile.TemporaryDirectory() as theirs:
-            fused, plain = seconds(name, "fused", ours), seconds(name, "plain", theirs)
-        rows.append([name, fused, plain, plain / fused])
-        print(rows[-1], file=sys.stderr)
-    rows.append(["Geometric mean", "", "", np.exp(np.log([row[3] for row in rows]).mean())])
+        fused, plain = (seconds_and_gradients(name, way) for way in ("fused", "plain"))
+        rows.append([name, *fused, *plain, plain[0] / fused[0]])
+        print(*rows[-1], file=sys.stderr)  # since the table is long in coming
+    rows.append(["Geometric mean", *[""] * 4, np.exp(np.log([row[-1] for row in rows]).mean())])
     title = "pm.sample from empty caches: {} rows, one chain of twice {} draws, CPU seconds"
-    print_table(title.format(*size), ["Model", "Fused", "PyMC", "x PyMC"], rows)
+    header = ["Model", "Fused", "Its gradients", "PyMC", "Its gradients", "x PyMC"]
+    print_table(title.format(*size), header, rows)
 
 
 if __name__ == "__main__":

@@ -12,6 +12,8 @@ from pytensor.graph.traversal import toposort
 
 import bayesops as bo
 from bayesops.ops.framework.base import FusedOp
+from bayesops.ops.rowwise.cpu import kernel_for
+from bayesops.ops.rowwise.op import listing_of
 from tests.fuse.helpers import (
     PYTHON,
     assert_close,
@@ -102,6 +104,16 @@ def test_any_number_of_threads_gives_the_same_bits():
             np.testing.assert_equal(evaluate(point), expected)
         finally:
             bo.set_num_threads(previous)
+
+
+def test_a_second_run_compiles_no_kernel(pair):
+    (op,) = kernels_in(pair[0])
+    density(pair[0])(start_of(pair[0]))
+    kernel_for.cache_clear()  # as in a new process
+    other_data = bo.fuse(counts_model(1500))
+    density(other_data)(start_of(other_data))
+    statistics = kernel_for(listing_of(op.steps, True)).stats
+    assert statistics.cache_hits and not statistics.cache_misses
 
 
 def few_rows(b):
