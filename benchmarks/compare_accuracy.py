@@ -197,7 +197,6 @@ def shuffled() -> None:
             found = _compare(result, pd.DataFrame({"sample": truth.index, "group": group}))
             calls.append(_any_calls(found))
         rows.append([label, *np.sum(calls, axis=0), np.any(calls, axis=1).sum()])
-        print(rows[-1], file=sys.stderr)
     header = ["Fit", "Composition", "Expression", "Genes", "Any"]
     print_table(f"lusc: of {SHUFFLES} shuffles, those with any call", header, rows)
 
