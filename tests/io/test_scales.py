@@ -85,7 +85,7 @@ def test_rounded_logs_are_refused(genes, samples, log):
 def test_shallow_counts_are_no_logs(depth, genes, samples):
     counts = transcriptomes(genes, samples).pow(0.5)
     counts[:] = np.random.default_rng(0).poisson(counts / counts.sum() * depth)
-    assert bo.read_counts(counts).sum(axis=None) == counts.sum(axis=None)
+    assert bo.read_counts(counts).to_numpy().sum() == counts.to_numpy().sum()
 
 
 def test_a_microarray_is_refused_on_either_side_and_filtered_tpm_is_not():
