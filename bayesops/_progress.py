@@ -33,7 +33,8 @@ class Reporter:
 
     @contextmanager
     def task(self, description: str, total: float | None = None) -> Iterator[Advance]:
-        console, start, next_line = Console(stderr=True), time.monotonic(), 0.0
+        console = Console(stderr=True, quiet=not self.visible)  # rich 13 ends even a hidden bar
+        start, next_line = time.monotonic(), 0.0
         is_log = not (console.is_terminal or console.is_jupyter)
         columns = TextColumn(f"{description:<30}"), BarColumn(20), TimeElapsedColumn()
         with Progress(
