@@ -12,7 +12,6 @@ _MOST_CORRELATED = 64  # more variables than this get a scale each, and no corre
 _FIRST_SD = 0.3  # narrow, so that the first draws stay where the density is finite
 _FEWEST_PAIRS = 16  # beyond two for each variable, so that the regression is well determined
 _MOST_STEPS, _CLOSE = 60, 0.3  # in sds: a rough fit will do, since the calibration follows
-_MOST_STEPS, _CLOSE = 60, 0.3  # in sds: a rough fit will do, since the calibration follows
 _PRECISION_RANGE = (0.1, 1e6)  # one step may narrow it greatly, but widen it only with care
 _RATE = 0.7  # damped, since a few draws give noisy steps
 _FIRST_RADIUS = 2.0  # in sds: as far as the draws have looked
