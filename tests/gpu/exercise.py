@@ -11,6 +11,7 @@ import numpy as np
 from bayesops._gpu import fft, linalg
 from bayesops._gpu.device import GROUP, Matrices, Product
 from bayesops._gpu.registry import get_runtime
+from bayesops.ops.convolution.gpu import _by_fft
 
 
 def planted(gpu, path):
@@ -32,6 +33,16 @@ def primitives(gpu):
         return [out, linalg.total(gpu, long, long.dtype), *spectra]
 
     gpu.call(launch, [np.ones(4100), np.ones((1, 67, 3))])
+
+
+def long_convolution(gpu):
+    """Its route, on a short signal. The zeros give results that are summed again directly."""
+
+    def launch(gpu, signal, taps):
+        return [_by_fft(gpu, signal, taps, (0, 0, -2), (1, 1, 10))]
+
+    signal = np.repeat([0.0, 1.0], 4).reshape(1, 1, 1, 1, 1, 8)
+    gpu.call(launch, [signal, np.ones((1, 1, 1, 1, 1, 3))])
 
 
 def ops(device):
@@ -87,6 +98,7 @@ if __name__ == "__main__":
         planted(runtime, Path(sys.argv[2]))
     else:
         primitives(runtime)
+        long_convolution(runtime)
         ops(runtime.name)
         fused_model(runtime.name)
     for source, kernels in runtime._kernels.items():
