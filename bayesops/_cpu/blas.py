@@ -3,7 +3,8 @@
 import numpy as np
 from numba import float32, float64
 
-from bayesops._cpu.jit import by_precision, subroutine
+from bayesops._cpu.jit import subroutine
+from bayesops._cpu.parts import by_precision
 from bayesops._internals.of_numba import gemm
 
 _DOUBLE, _SINGLE = ord("d"), ord("s")

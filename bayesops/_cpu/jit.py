@@ -9,13 +9,14 @@ from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 from types import FunctionType
+from typing import Any
 
 import numba
 from llvmlite import binding, ir
 from numba.core import cgutils, types
 from numba.core.compiler import CompileResult
 from numba.core.dispatcher import Dispatcher
-from numba.extending import intrinsic, overload
+from numba.extending import intrinsic
 
 from bayesops._caches import cache_folder, is_writable, read_cached, write_cached
 from bayesops._internals import of_numba
@@ -28,9 +29,6 @@ from bayesops._internals.of_numba import (
 )
 
 type Kernel = Dispatcher
-
-# For a small overload: it is always inlined, and counts no references.
-INLINED = {"forceinline": True, "_nrt": False}
 
 _HELPERS = Path(__file__).parent
 _LIBRARIES = ("numba", "llvmlite", "numpy", "rocket-fft")  # whose code can end up in a kernel
@@ -108,13 +106,20 @@ class _KernelCache(of_numba.Cache):
         write_cached(self._path(argument_types), of_numba.save_code(compiled))
 
 
-def kernel(function: Callable[..., object] | None = None, **options: object) -> Kernel:
-    """Compile an entry point: cached on disk, free of the GIL, with IEEE division."""
+def kernel(
+    function: Callable[..., object] | None = None,
+    cached_as: Any = None,
+    **options: object,
+) -> Kernel:
+    """Compile an entry point: cached on disk, free of the GIL, with IEEE division.
+
+    A mere wrapper is `cached_as` the function that it calls, whose name and folder make the key.
+    """
     if function is None:
-        return lambda function: kernel(function, **options)
+        return lambda function: kernel(function, cached_as, **options)
     options = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True} | options
     dispatcher = numba.njit(**options)(function)
-    of_numba.set_cache(dispatcher, _KernelCache(dispatcher.py_func))
+    of_numba.set_cache(dispatcher, _KernelCache(cached_as or dispatcher.py_func))
     return dispatcher
 
 
@@ -125,20 +130,6 @@ def subroutine(function: Callable[..., object] | None = None, **options: object)
     return numba.njit(
         error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, **options
     )(function)
-
-
-def by_precision(double: Kernel, single: Kernel) -> Kernel:
-    """A function of (array, *arguments) that compiles only the one for that array's dtype."""
-
-    def choose(like: object, *arguments: object) -> object:
-        raise NotImplementedError("compiled code only")
-
-    @overload(choose, strict=False, jit_options=INLINED)
-    def implement(like: types.Array, *arguments: types.Type) -> Callable[..., object]:
-        chosen = single if like.dtype == numba.float32 else double
-        return lambda like, *arguments: chosen(*arguments)
-
-    return choose
 
 
 def link_by_name(entry: Kernel, argument_types: Sequence[types.Type]) -> tuple[Kernel, str]:

@@ -6,20 +6,25 @@ without saying so. With these vectors a kernel states what it wants.
 A `width` is a number of float64 lanes, or one of the examples that `vectors_for` gives.
 """
 
-import inspect
 import operator
 from collections.abc import Callable
-from functools import wraps
+from functools import partial
 from typing import Any
 
 import numba
 from llvmlite import binding, ir
 from numba.core import cgutils, types
-from numba.extending import intrinsic, models, overload, register_model
+from numba.extending import intrinsic, models, register_model
 
-from bayesops._cpu.jit import INLINED
 from bayesops._cpu.lanes import DOUBLE, INDEX, INTEGER, SINGLE, Lanes, declare, splat
-from bayesops._internals.of_numba import Lowering, Signature, TargetContext, TypingContext, Values
+from bayesops._internals.of_numba import (
+    Lowering,
+    Signature,
+    TargetContext,
+    TypingContext,
+    Values,
+    define_call,
+)
 
 # It takes and gives `Lanes` within other formulas, and numbers or vectors within kernels.
 type Formula = Callable[..., Any]
@@ -68,12 +73,13 @@ def vectors_for(typing_context: TypingContext, array: types.Type) -> Lowering:
     return returns(array), codegen
 
 
-@overload(len, strict=False, jit_options=INLINED)
-def _length(vector: types.Type) -> Callable[[Vector], int] | None:
-    if not isinstance(vector, Vector):
+def _length(*arguments: types.Type) -> Lowering | None:
+    if len(arguments) != 1 or not isinstance(vector := arguments[0], Vector):
         return None
-    width = vector.width
-    return lambda vector: width
+    return types.int64(vector), lambda *_: INTEGER(vector.width)
+
+
+define_call(len, _length, [(Vector,)])
 
 
 def _convert(
@@ -81,8 +87,8 @@ def _convert(
 ) -> ir.Value:
     """From lanes of one Numba type to floats of another."""
     kind = Vector(value.type.count, want).kind
-    if isinstance(have, types.Integer):
-        return (builder.sitofp if have.signed else builder.uitofp)(value, kind)
+    if not isinstance(have, types.Float):  # a boolean is stored as a byte
+        return (builder.sitofp if have in types.signed_domain else builder.uitofp)(value, kind)
     if have == want:
         return value
     return (builder.fpext if want == types.float64 else builder.fptrunc)(value, kind)
@@ -97,53 +103,38 @@ def lanewise(formula: Formula | None = None, *, outputs: int = 1) -> Formula:
     if formula is None:
         return lambda formula: lanewise(formula, outputs=outputs)
 
-    @intrinsic
-    def inline(typing_context: TypingContext, arguments: types.Type) -> Lowering:
-        lane = next((kind for kind in arguments if isinstance(kind, Vector)), types.float64)
-        returns = lane if outputs == 1 else types.UniTuple(lane, outputs)
+    define_call(formula, partial(_trace, formula, outputs))
+    return formula
 
-        def codegen(
-            context: TargetContext, builder: ir.IRBuilder, signature: Signature, values: Values
-        ) -> ir.Value:
-            traced = []
-            for kind, value in zip(
-                arguments, cgutils.unpack_tuple(builder, values[0]), strict=True
-            ):
-                if not isinstance(kind, Vector):
-                    value = context.cast(builder, value, kind, getattr(lane, "dtype", lane))
-                    value = splat(builder, value, getattr(lane, "width", None))
-                traced.append(Lanes(builder, value))
-            result = formula(*traced)
-            if outputs == 1:
-                return result.value
-            return context.make_tuple(builder, returns, [part.value for part in result])
 
-        return returns(arguments), codegen
+def _trace(formula: Formula, outputs: int, *arguments: types.Type) -> Lowering:
+    lane = next((kind for kind in arguments if isinstance(kind, Vector)), types.float64)
+    returns = lane if outputs == 1 else types.UniTuple(lane, outputs)
 
-    @wraps(formula)
-    def traced_call(*arguments: Lanes) -> Lanes | tuple[Lanes, ...]:
-        return formula(*arguments)
+    def codegen(
+        context: TargetContext, builder: ir.IRBuilder, signature: Signature, values: Values
+    ) -> ir.Value:
+        traced = []
+        for kind, value in zip(arguments, values, strict=True):
+            if not isinstance(kind, Vector):
+                value = context.cast(builder, value, kind, getattr(lane, "dtype", lane))
+                value = splat(builder, value, getattr(lane, "width", None))
+            traced.append(Lanes(builder, value))
+        result = formula(*traced)
+        if outputs == 1:
+            return result.value
+        return context.make_tuple(builder, returns, [part.value for part in result])
 
-    # Numba must see a function of *arguments, and `wraps` would show it the formula's own.
-    traced_call.__signature__ = inspect.signature(lambda *arguments: None)  # type: ignore[attr-defined]
-
-    def implementation(*arguments):  # type: ignore[no-untyped-def]  # noqa: ANN002, ANN202
-        return inline(arguments)
-
-    overload(traced_call, strict=False, jit_options=INLINED)(lambda *arguments: implementation)
-    return traced_call
+    return returns(*arguments), codegen
 
 
 def _register_operator(*operators: Formula) -> None:
-    apply = lanewise(lambda left, right: operators[0](left, right))
-
-    def choose(left: types.Type, right: types.Type) -> Formula | None:
-        if isinstance(left, Vector) or isinstance(right, Vector):
-            return lambda left, right: apply(left, right)
-        return None
+    def lowering(*operands: types.Type) -> Lowering | None:
+        has_vector = any(isinstance(operand, Vector) for operand in operands)
+        return _trace(operators[0], 1, *operands) if has_vector else None
 
     for symbol in operators:
-        overload(symbol, strict=False, jit_options=INLINED)(choose)
+        define_call(symbol, lowering, [(Vector, types.Any), (types.Number, Vector)])
 
 
 _register_operator(operator.add, operator.iadd)
@@ -195,6 +186,31 @@ def total(typing_context: TypingContext, vector: types.Type) -> Lowering:
     return types.float64(vector), codegen
 
 
+@intrinsic
+def nonzero_lanes(typing_context: TypingContext, vector: types.Type) -> Lowering:
+    """A bit for each of up to 64 lanes, which is set unless the lane is zero."""
+
+    def codegen(
+        context: TargetContext, builder: ir.IRBuilder, signature: Signature, values: Values
+    ) -> ir.Value:
+        flags = builder.fcmp_unordered("!=", values[0], vector.kind(None))
+        return builder.zext(builder.bitcast(flags, ir.IntType(vector.width)), INTEGER)
+
+    return types.int64(vector), codegen
+
+
+@intrinsic
+def lowest_bit(typing_context: TypingContext, bits: types.Type) -> Lowering:
+    """The position of the lowest bit that is set."""
+
+    def codegen(
+        context: TargetContext, builder: ir.IRBuilder, signature: Signature, values: Values
+    ) -> ir.Value:
+        return builder.cttz(values[0], cgutils.false_bit)
+
+    return types.int64(types.int64), codegen
+
+
 class _Span:
     """The lanes that start at `array[index]`, cut off where the last axis ends."""
 
@@ -215,7 +231,7 @@ class _Span:
         index = [context.cast(builder, value, kind, types.intp) for value, kind in parts]
         self.builder, self.width = builder, width
         self.kind = ir.VectorType(context.get_data_type(array_type.dtype), width)
-        self.align = array_type.dtype.bitwidth // 8
+        self.align = context.get_abi_sizeof(self.kind.element)
         item = cgutils.get_item_pointer(context, builder, array_type, array, index)
         self.pointer = builder.bitcast(item, self.kind.as_pointer())
         *leading, length = cgutils.unpack_tuple(builder, array.shape)

@@ -13,6 +13,7 @@ LN2 = math.log(2.0)
 _LN2_HIGH = float.fromhex("0x1.62e42fee00000p-1")  # short, so that k times it is exact
 _LN2_LOW = 1.9082149292705877e-10
 _EXPONENT = 0x7FF << 52
+_BITS_OF_ONE = 0x3FF << 52
 _BITS_OF_TWO_TO_52 = 0x433 << 52
 _ROUND_UP_AT_SQRT2 = 0x95F619980C433  # it carries into the exponent from a mantissa of sqrt(2) on
 _ROUNDER = 1.5 * 2.0**52  # adding it leaves the nearest integer in the low bits
@@ -82,6 +83,12 @@ def nearest_power_of_two(x: Lanes) -> tuple[Lanes, Lanes]:
     """(k, 2^k) with x / 2^k between 1 / sqrt(2) and sqrt(2)."""
     bits = x.to_bits() + _ROUND_UP_AT_SQRT2
     return _exponent_value(bits, 1023), (bits & _EXPONENT).to_float()
+
+
+def exponent_and_mantissa(x: Lanes) -> tuple[Lanes, Lanes]:
+    """(k, x / 2^k), for the k of `nearest_power_of_two`."""
+    k, power = nearest_power_of_two(x)
+    return k, (x.to_bits() - power.to_bits() + _BITS_OF_ONE).to_float()
 
 
 def scale_to_meet(small: Lanes, large: Lanes) -> tuple[Lanes, Lanes]:

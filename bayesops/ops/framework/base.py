@@ -138,6 +138,9 @@ class FusedOp(Op):
         """
         raise NotImplementedError
 
+    def rehearse(self, node: Apply) -> None:
+        """Compile the `deferred` parts of the kernel that this node will run, if it has any."""
+
     def gpu_launches(self) -> Launches:
         raise DeviceError(f'{type(self).__name__} has no GPU kernel. Pass device="cpu".')
 

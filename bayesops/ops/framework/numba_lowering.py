@@ -108,6 +108,7 @@ def _call_kernel(
     entry, options = op.cpu_kernel()
     input_types = [_array_type(variable, True) for variable in node.inputs]
     links["natively"] = link_by_name(entry, [*input_types, *map(numba.typeof, options)])
+    op.rehearse(node)  # now, and not in each of a sampler's chains
     # Python also words the errors: cached code cannot raise a message with numbers in it.
     needs_python = mismatch_tests(op.input_axes())
     if threshold := op.threaded_above():

@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from bayesops._cpu.lanes import Lanes
+from bayesops._cpu.parts import deferred, inlined
 from bayesops._cpu.simd import (
     fma,
     full,
@@ -17,11 +18,12 @@ from bayesops._cpu.simd import (
     total,
     vectors_for,
 )
-from bayesops.ops.mixture.layout import GROUP, TILE, Block, at, stage
+from bayesops.ops.mixture.layout import GROUP, SUMS_PER_ROW, TILE, Block, at
 from bayesops.ops.mixture.products import add_dots
 from bayesops.ops.mixture.profiles import finite_exp
 
 _PANEL = 64  # genes; so many of each profile, or of each sample's u, stay in the first-level cache
+_ROW = SUMS_PER_ROW // 2  # which of `vectors_for` has that many registers
 
 
 @lanewise
@@ -34,7 +36,7 @@ def _nan_if_negative(profile: Lanes) -> Lanes:
     return (profile < 0.0).select(math.nan, profile)
 
 
-@stage
+@deferred
 def read_profiles(profiles: np.ndarray, block: Block) -> None:
     """Fill `common` and `totals`. A negative entry sends every sample to the log-space path."""
     zero = vectors_for(block.u)[2]
@@ -47,7 +49,7 @@ def read_profiles(profiles: np.ndarray, block: Block) -> None:
         block.totals[j, 0] = total(running)
 
 
-@stage
+@inlined
 def _peak(offset: np.ndarray, source: int, block: Block) -> float:
     register = vectors_for(block.u)[0]
     peaks = full(-np.inf, register)
@@ -60,7 +62,7 @@ def _peak(offset: np.ndarray, source: int, block: Block) -> float:
     return peak
 
 
-@stage
+@deferred
 def read_offset(offset: np.ndarray, block: Block, normalize: bool) -> None:
     """Fill `common` with exp(offset), over its largest entry if it is normalised, and `totals`."""
     wide = vectors_for(block.u)[2]
@@ -74,16 +76,16 @@ def read_offset(offset: np.ndarray, block: Block, normalize: bool) -> None:
         block.totals[j, 0] = total(running)
 
 
-@stage
+@deferred
 def mix(block: Block, count: int) -> None:
     """Leave each sample's mixture, gain.T @ profiles, in its row of u."""
-    gain, pair, genes = block.gain, vectors_for(block.u)[1], block.u.shape[1]
+    gain, lanes, genes = block.gain, vectors_for(block.u)[_ROW], block.u.shape[1]
     for start in range(0, genes, _PANEL):
         for i in range(0, count, GROUP):
-            for g in range(start, min(start + _PANEL, genes), len(pair)):
-                a = b = c = d = pair
+            for g in range(start, min(start + _PANEL, genes), len(lanes)):
+                a = b = c = d = lanes
                 for j in range(len(block.common)):
-                    profile = load_whole(block.common, (j, g), pair)
+                    profile = load_whole(block.common, (j, g), lanes)
                     a, b = fma(profile, gain[j, i], a), fma(profile, gain[j, i + 1], b)
                     c, d = fma(profile, gain[j, i + 2], c), fma(profile, gain[j, i + 3], d)
                 store_whole(block.u, (i, g), a)
@@ -92,7 +94,7 @@ def mix(block: Block, count: int) -> None:
                 store_whole(block.u, (i + 3, g), d)
 
 
-@stage
+@deferred
 def find_dots(block: Block, count: int) -> None:
     """u @ profiles.T"""
     genes = block.u.shape[1]
@@ -101,13 +103,13 @@ def find_dots(block: Block, count: int) -> None:
             add_dots(block.u, i, block.common, block.dots, start, min(start + TILE, genes))
 
 
-@stage
+@deferred
 def pull_back(block: Block, out: np.ndarray, count: int, takes_profiles: bool) -> None:
     """Add gain @ u - the baselines' sums: the profiles' partial. The offset's is that times them.
 
     GROUP sources at a time, where the last stands in for any that the group lacks.
     """
-    gain, baseline, pair = block.gain, block.baseline, vectors_for(block.u)[1]
+    gain, baseline, lanes = block.gain, block.baseline, vectors_for(block.u)[_ROW]
     sources, genes = len(block.common), out.shape[2]
     for j in range(sources):
         for i in range(1, count):
@@ -115,18 +117,18 @@ def pull_back(block: Block, out: np.ndarray, count: int, takes_profiles: bool) -
     for start in range(0, genes, _PANEL):
         for j in range(0, sources, GROUP):
             k, m, n = min(j + 1, sources - 1), min(j + 2, sources - 1), min(j + 3, sources - 1)
-            for g in range(start, min(start + _PANEL, genes), len(pair)):
-                a = b = c = d = pair
+            for g in range(start, min(start + _PANEL, genes), len(lanes)):
+                a = b = c = d = lanes
                 for i in range(count):
-                    u = load_whole(block.u, (i, g), pair)
+                    u = load_whole(block.u, (i, g), lanes)
                     a, b = fma(u, gain[j, i], a), fma(u, gain[k, i], b)
                     if m > k:
                         c, d = fma(u, gain[m, i], c), fma(u, gain[n, i], d)
                 for source, sums in ((j, a), (j + 1, b), (j + 2, c), (j + 3, d)):
                     if source < sources:
                         place = (0, at(out, 1, source), g)
-                        factor = full(1.0, pair)
+                        factor = full(1.0, lanes)
                         if not takes_profiles:
-                            factor = load_whole(block.common, (source, g), pair)
+                            factor = load_whole(block.common, (source, g), lanes)
                         slope = sums - baseline[source, 0]
-                        store(out, place, fma(factor, slope, load(out, place, pair)))
+                        store(out, place, fma(factor, slope, load(out, place, lanes)))

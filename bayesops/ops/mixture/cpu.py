@@ -7,13 +7,16 @@ then the partials, from the same module as the profiles. layout.py defines the t
 import math
 from collections.abc import Callable
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 from numba import types
-from numba.extending import overload
+from numpy.typing import DTypeLike
 
+from bayesops._cpu.arrays import empty, view, zeros
 from bayesops._cpu.blas import multiply
-from bayesops._cpu.jit import Kernel, by_precision, kernel, subroutine
+from bayesops._cpu.jit import Kernel, kernel
+from bayesops._cpu.parts import allocating, by_precision, by_type, deferred, inlined
 from bayesops._cpu.simd import vectors_for
 from bayesops.ops.mixture import common, gammas, layout, noise, products, profiles
 from bayesops.ops.mixture.layout import (
@@ -40,31 +43,33 @@ from bayesops.ops.mixture.layout import (
     divisor,
     limits_for,
     profile_row,
-    stage,
 )
 from bayesops.ops.mixture.log_space import mixture_terms_in_log_space
 
 _BLAS_BLOCK = 96  # samples; fewer would repack the basis too often
 _BLOCK_BYTES = 400_000  # of u for common profiles; it stays in the second-level cache
-_CACHE_LINE = 64  # bytes
-_samples_per_chunk = subroutine(layout.samples_per_chunk)
-
-# Whether every dispersion of a sample is positive, and their sum.
-type _Dispersions = tuple[bool, float]
+_samples_per_chunk = inlined(layout.samples_per_chunk)
 
 
-def _as_dtype_of(array: np.ndarray, like: np.ndarray) -> np.ndarray:
-    raise NotImplementedError("compiled code only")
+class _Sums(NamedTuple):
+    """The shared partials over all chunks, in float64: their sum, or the stack of them."""
+
+    offset: np.ndarray  # empty if the results' own is complete as it stands
+    basis: np.ndarray
+    dispersion: np.ndarray  # (1 or chunks, G or 1), or empty unless samples share a dispersion
+    are_stacked: bool
 
 
-@overload(_as_dtype_of, strict=False)
-def _compiled_as_dtype_of(array: types.Array, like: types.Array) -> Callable[..., np.ndarray]:
+def _conversion(array: types.Array, like: types.Array) -> Callable[..., np.ndarray]:
     if array.dtype == like.dtype:
         return lambda array, like: array
     return lambda array, like: array.astype(like.dtype)
 
 
-@stage
+_as_dtype_of = by_type(_conversion, allocates=True)
+
+
+@deferred
 def _forget_sample(problem: Problem, block: Block, i: int) -> None:
     """An impossible sample has no gradient."""
     block.gain[:, i], block.baseline[:, i], block.u[i] = 0.0, 0.0, 0.0
@@ -72,7 +77,7 @@ def _forget_sample(problem: Problem, block: Block, i: int) -> None:
         block.profiles[:, i] = 0.0
 
 
-@stage
+@inlined
 def _add_gammas(problem: Problem, block: Block, out: Results, s: int) -> float:
     partial, scale = block.dispersion_slope[:0], 0.0
     if problem.wanted & DISPERSION:
@@ -82,16 +87,15 @@ def _add_gammas(problem: Problem, block: Block, out: Results, s: int) -> float:
 
 
 # The float32 kernel is only given problems whose terms are complete.
-_gamma_terms = by_precision(_add_gammas, stage(lambda problem, block, out, s: np.nan))
+_gamma_terms = by_precision(_add_gammas, inlined(lambda problem, block, out, s: np.nan))
 
 
-@stage
+@inlined
 def _sample(
-    problem: Problem, block: Block, out: Results, s: int, i: int, dispersions: _Dispersions
+    problem: Problem, block: Block, out: Results, s: int, i: int, dispersion_sum: float
 ) -> float:
     """Sample s's logp, from its profiles and gains in place i of the block."""
-    (are_positive, dispersion_sum), limits = dispersions, limits_for(block.u)
-    row, terms = profile_row(problem, i), problem.terms[s]
+    row, terms, limits = profile_row(problem, i), problem.terms[s], limits_for(block.u)
     possible, in_range, w_sum = terms[FACTORIALS] != -np.inf, True, 0.0
     for j in range(len(block.profiles)):
         weight, total = problem.weights[s, j], block.totals[j, row]
@@ -101,7 +105,7 @@ def _sample(
         w_sum += weight if problem.normalize else weight * total
     in_range &= w_sum < limits.largest
     if problem.noise != MULTINOMIAL:
-        possible &= are_positive and not problem.exposure[s] < 0
+        possible &= not dispersion_sum < 0 and not problem.exposure[s] < 0
         in_range &= dispersion_sum < limits.largest
         in_range &= limits.least_scale < problem.exposure[s] < limits.largest
     block.in_range[i] = False
@@ -123,7 +127,7 @@ def _sample(
     return logp + terms[FACTORIALS] + terms[GAMMAS]
 
 
-@stage
+@inlined
 def _finish_partials(problem: Problem, block: Block, out: Results, s: int, i: int) -> None:
     """From the `dots`: the partials of the weights and the exposure, and the baselines."""
     scale, u_dot_w = problem.cotangent[s], 0.0
@@ -145,14 +149,14 @@ def _finish_partials(problem: Problem, block: Block, out: Results, s: int, i: in
         out.exposure[s] = scale * u_dot_w / problem.exposure[s]
 
 
-@subroutine
+@allocating
 def _for_basis(array: np.ndarray, basis: np.ndarray, b: int, columns: int) -> np.ndarray:
     """The rows of a (J, samples, n) array that go with basis b, as a matrix."""
     rows = array.shape[0] * array.shape[1] // len(basis)
     return array.reshape(len(basis), rows, array.shape[2])[b, :, :columns]
 
 
-@subroutine(_nrt=True)  # or it would inherit its caller's lack of reference counts
+@deferred(allocates=True)
 def _logits_by_blas(basis: np.ndarray, block: Block) -> None:
     for b in range(len(basis)):
         latents = _for_basis(block.latents, basis, b, basis.shape[1])
@@ -160,7 +164,7 @@ def _logits_by_blas(basis: np.ndarray, block: Block) -> None:
         multiply(logits, latents, basis[b], False, False, False)
 
 
-@subroutine(_nrt=True)
+@deferred(allocates=True)
 def _partials_by_blas(basis: np.ndarray, block: Block, by_basis: np.ndarray, wanted: int) -> None:
     _, rank, genes = basis.shape
     for b in range(len(basis)):
@@ -173,7 +177,7 @@ def _partials_by_blas(basis: np.ndarray, block: Block, by_basis: np.ndarray, wan
             multiply(by_basis[b], latents, by_logits, True, False, True)
 
 
-@stage
+@deferred
 def _own_profiles(problem: Problem, block: Block, first: int, count: int) -> None:
     """Fill the profiles and their totals, for `count` samples from `first` on."""
     sources, places, rank = block.latents.shape
@@ -189,7 +193,7 @@ def _own_profiles(problem: Problem, block: Block, first: int, count: int) -> Non
         products.multiply_and_exponentiate(problem, block, first)
 
 
-@stage
+@deferred
 def _own_partials(problem: Problem, block: Block, out: Results, first: int, count: int) -> None:
     """The partials of what `_own_profiles` reads."""
     sources, _, rank = block.latents.shape
@@ -207,9 +211,9 @@ def _own_partials(problem: Problem, block: Block, out: Results, first: int, coun
                     out.latents[first + i, j, k] = block.latents_partial[j, i, k]
 
 
-@stage
+@inlined
 def _block(
-    problem: Problem, block: Block, out: Results, first: int, count: int, dispersions: _Dispersions
+    problem: Problem, block: Block, out: Results, first: int, count: int, dispersion_sum: float
 ) -> None:
     if not problem.common_profiles:
         _own_profiles(problem, block, first, count)
@@ -222,8 +226,8 @@ def _block(
     for i in range(count):
         if len(problem.dispersion) > 1:
             table = block.dispersion_table
-            dispersions = gammas.read_dispersion(problem.dispersion, first + i, table)
-        out.logp[first + i] = _sample(problem, block, out, first + i, i, dispersions)
+            dispersion_sum = gammas.read_dispersion(problem.dispersion, first + i, table)
+        out.logp[first + i] = _sample(problem, block, out, first + i, i, dispersion_sum)
         if out.logp[first + i] == -np.inf:
             _forget_sample(problem, block, i)
     if not problem.wanted:
@@ -241,65 +245,95 @@ def _block(
         _own_partials(problem, block, out, first, count)
 
 
-@subroutine
+@inlined
 def _accumulate(into: np.ndarray, part: int, addend: np.ndarray) -> None:
     """Add to the `part`-th stretch of that length, and leave zeros in `addend`."""
-    stretch = into.reshape(-1)[part * addend.size :]
-    for n in range(addend.size):
-        stretch[n] += addend[n]
-        addend[n] = 0.0
+    stretch, flat = view(into, (into.size,))[part * addend.size :], view(addend, (addend.size,))
+    for n in range(len(flat)):
+        stretch[n] += flat[n]
+        flat[n] = 0.0
 
 
-@subroutine
-def _aligned(shape: tuple[int, int, int], like: np.ndarray) -> np.ndarray:
-    """Scratch that starts on a cache line."""
-    size = shape[0] * shape[1] * shape[2]
-    memory = np.empty(size + _CACHE_LINE // like.itemsize, like.dtype)
-    skip = (-np.int64(memory.ctypes.data) % _CACHE_LINE) // like.itemsize
-    return memory[skip : skip + size].reshape(shape)
+@deferred
+def _end_chunk(out: Results, sums: _Sums, number: int) -> None:
+    part = number if sums.are_stacked else 0
+    _accumulate(sums.basis, part, out.basis)
+    if sums.offset.size:
+        _accumulate(sums.offset, part, out.offset)
+    if sums.dispersion.shape[1] == 1:
+        of_chunk = 0.0
+        for g in range(out.dispersion.shape[1]):
+            of_chunk += out.dispersion[0, g]
+            out.dispersion[0, g] = 0.0
+        sums.dispersion[part, 0] += of_chunk
+    elif sums.dispersion.size:
+        _accumulate(sums.dispersion, part, out.dispersion)
 
 
-@subroutine
+@deferred
+def _fill(problem: Problem, block: Block, out: Results, sums: _Sums, chunk: int) -> None:
+    """`out` takes the shared partials of one chunk at a time."""
+    samples, size, dispersion_sum = len(out.logp), len(block.u), 1.0
+    if len(problem.basis):
+        products.read_basis(problem.basis, block)
+    if len(problem.dispersion) == 1:
+        dispersion_sum = gammas.read_dispersion(problem.dispersion, 0, block.dispersion_table)
+    if problem.common_profiles and problem.takes_profiles:
+        common.read_profiles(problem.profiles, block)
+    elif problem.common_profiles:
+        common.read_offset(problem.offset, block, problem.normalize)
+    for start in range(0, samples, chunk):
+        stop = min(start + chunk, samples)
+        for first in range(start, stop, size):
+            _block(problem, block, out, first, min(size, stop - first), dispersion_sum)
+        if sums.offset.size or sums.basis.size or sums.dispersion.size:
+            _end_chunk(out, sums, start // chunk)
+
+
+@allocating
 def _allocate_block(problem: Problem, samples: int) -> Block:
     genes, sources, rank = problem.counts.shape[1], problem.weights.shape[1], problem.basis.shape[1]
     like = problem.weights
     padded = genes + -genes % len(vectors_for(like)[2])
     rows = 1 if problem.common_profiles else samples
-    memory = _aligned((sources, rows, padded), like)
+    memory = empty((sources, rows, padded), like.dtype)
     table_length = padded if problem.noise == NEGATIVE_BINOMIAL else 0
+    copied_rank = rank if rank <= BLAS_ABOVE_RANK else 0
     return Block(
         profiles=memory,
-        common=memory.reshape(sources * rows, padded),
-        totals=np.empty((sources, rows)),
-        u=_aligned((1, samples, padded), like)[0],
-        dots=np.empty((samples, sources)),
-        in_range=np.empty(samples, np.bool_),
-        gain=np.zeros((sources, samples), like.dtype),
-        baseline=np.empty((sources, samples)),
-        latents=np.empty((sources, samples, rank), like.dtype),
-        latents_partial=np.empty((sources, samples, rank), like.dtype),
-        dispersion_table=_aligned((1, gammas.TABLE_ROWS, table_length), like)[0],
-        dispersion_slope=_aligned((1, 1, padded), like)[0, 0],
-        tile=_aligned((1, 1, noise.TILE_SCRATCH), like)[0, 0],
-        logs=np.empty((sources + 2, genes)),
-        log_totals=np.empty(sources),
-        ranks=np.zeros(max(len(problem.basis), 1), np.int64),  # an absent basis has rank 0
+        common=view(memory, (sources * rows, padded)),
+        totals=empty((sources, rows), np.float64),
+        u=empty((samples, padded), like.dtype),
+        dots=empty((samples, sources), np.float64),
+        in_range=empty((samples,), np.bool_),
+        gain=zeros((sources, samples), like.dtype),
+        baseline=empty((sources, samples), np.float64),
+        basis=empty((len(problem.basis), copied_rank, padded), like.dtype),
+        latents=empty((sources, samples, rank), like.dtype),
+        latents_partial=empty((sources, samples, rank), like.dtype),
+        dispersion_table=empty((gammas.TABLE_ROWS, table_length), like.dtype),
+        dispersion_slope=empty((padded,), like.dtype),
+        tile=empty((noise.TILE_SCRATCH,), like.dtype),
+        logs=empty((sources + 2, genes), np.float64),
+        log_totals=empty((sources,), np.float64),
+        ranks=zeros((max(len(problem.basis), 1),), np.int64),  # an absent basis has rank 0
     )
 
 
-@subroutine
-def _zeros(wanted: int, shape: tuple[int, int, int], copies: int, like: np.ndarray) -> np.ndarray:
-    return np.zeros((copies * shape[0], shape[1], shape[2]) if wanted else (0, 0, 0), like.dtype)
+@allocating
+def _zeros(wanted: int, like: np.ndarray, copies: int, dtype: DTypeLike) -> np.ndarray:
+    first, second, third = like.shape
+    return zeros((copies * first, second, third) if wanted else (0, 0, 0), dtype)
 
 
-@subroutine
+@inlined
 def _equal_share(items: int, most: int) -> int:
     """The size of the fewest equal parts with at most `most` items in each."""
     parts = math.ceil(items / most)
     return math.ceil(items / parts)
 
 
-@subroutine
+@inlined
 def _samples_per_block(chunk: int, rank: int, row_bytes: int, by_products: bool) -> int:
     if rank > BLAS_ABOVE_RANK:
         return _equal_share(chunk, _BLAS_BLOCK)
@@ -309,67 +343,43 @@ def _samples_per_block(chunk: int, rank: int, row_bytes: int, by_products: bool)
     return GROUP * math.ceil(_equal_share(chunk, fitting) / GROUP)
 
 
-@subroutine(inline="always")  # or LLVM would optimise the whole kernel once more
+@allocating
 def _evaluate(problem: Problem, given_chunk: int) -> Results:
     (samples, genes), rank, wanted = problem.counts.shape, problem.basis.shape[1], problem.wanted
-    like, double = problem.weights, np.empty(0)
+    like = problem.weights
     chunk = given_chunk or _samples_per_chunk(samples, like.shape[1], rank)
-    chunks = math.ceil(samples / chunk)
     size = _samples_per_block(chunk, rank, genes * like.itemsize, problem.by_products)
-    block = _allocate_block(problem, size)
-    products.find_ranks(problem.basis, block.ranks)
-    dispersions = (True, 1.0)
-    if len(problem.dispersion) == 1:
-        dispersions = gammas.read_dispersion(problem.dispersion, 0, block.dispersion_table)
-    if problem.common_profiles and problem.takes_profiles:
-        common.read_profiles(problem.profiles, block)
-    elif problem.common_profiles:
-        common.read_offset(problem.offset, block, problem.normalize)
-
-    dispersion_shape = (len(problem.dispersion), genes) if wanted & DISPERSION else (0, 0)
     out = Results(
-        np.zeros(problem.weights.shape if wanted & WEIGHTS else (0, 0)),
-        _zeros(wanted & OFFSET, problem.offset.shape, 1, like),
-        _zeros(wanted & LATENTS, problem.latents.shape, 1, like),
-        _zeros(wanted & BASIS, problem.basis.shape, 1, like),
-        np.zeros(dispersion_shape),
-        np.zeros(samples if wanted & EXPOSURE else 0),
-        np.empty(samples),
+        zeros(like.shape if wanted & WEIGHTS else (0, 0), np.float64),
+        _zeros(wanted & OFFSET, problem.offset, 1, like.dtype),
+        _zeros(wanted & LATENTS, problem.latents, 1, like.dtype),
+        _zeros(wanted & BASIS, problem.basis, 1, like.dtype),
+        zeros((len(problem.dispersion), genes) if wanted & DISPERSION else (0, 0), np.float64),
+        zeros((samples if wanted & EXPOSURE else 0,), np.float64),
+        empty((samples,), np.float64),
     )
-    # `out` takes the shared partials of one chunk, and these the sum or the stack of them.
-    copies = chunks if given_chunk else 1
-    shared_offset, shared_dispersion = len(out.offset) == 1, len(out.dispersion) == 1
-    scalar_dispersion = shared_dispersion and problem.dispersion.shape[1] == 1
-    shared_offset &= chunks > 1  # or it is complete as it stands
-    offset = _zeros(shared_offset, out.offset.shape, copies, double)
-    basis = _zeros(1, out.basis.shape, copies, double)
-    dispersion = out.dispersion
-    if shared_dispersion:
-        dispersion = np.zeros((copies, problem.dispersion.shape[1]))
-
-    for number in range(chunks):
-        stop = min((number + 1) * chunk, samples)
-        for first in range(number * chunk, stop, size):
-            _block(problem, block, out, first, min(size, stop - first), dispersions)
-        part = number if given_chunk else 0
-        _accumulate(basis, part, out.basis.reshape(-1))
-        if shared_offset:
-            _accumulate(offset, part, out.offset.reshape(-1))
-        if scalar_dispersion:
-            dispersion[part, 0] += out.dispersion.sum()
-            out.dispersion[:] = 0.0
-        elif shared_dispersion:
-            _accumulate(dispersion, part, out.dispersion.reshape(-1))
-    by_offset = _as_dtype_of(offset, like) if shared_offset else out.offset
-    return Results(out.weights, by_offset, out.latents, basis, dispersion, out.exposure, out.logp)
+    copies = math.ceil(samples / chunk) if given_chunk else 1
+    sums_offset = len(out.offset) == 1 and samples > chunk
+    sums_dispersion = len(out.dispersion) == 1
+    sums = _Sums(
+        _zeros(int(sums_offset), out.offset, copies, np.float64),
+        _zeros(1, out.basis, copies, np.float64),
+        zeros((copies, problem.dispersion.shape[1]) if sums_dispersion else (0, 0), np.float64),
+        given_chunk != 0,
+    )
+    _fill(problem, _allocate_block(problem, size), out, sums, chunk)
+    offset = _as_dtype_of(sums.offset, like) if sums_offset else out.offset
+    dispersion = sums.dispersion if sums_dispersion else out.dispersion
+    return Results(out.weights, offset, out.latents, sums.basis, dispersion, out.exposure, out.logp)
 
 
-@stage
-def _keep_finite(slopes: np.ndarray, steepest: float) -> None:
+@inlined
+def keep_finite(partial: np.ndarray, steepest: float) -> None:
     """The true slope at a weight or profile of zero can overflow."""
-    for n, slope in enumerate(slopes):
-        if abs(slope) > steepest:
-            slopes[n] = math.copysign(steepest, slope)
+    slopes = view(partial, (partial.size,))
+    for n in range(len(slopes)):
+        if abs(slopes[n]) > steepest:
+            slopes[n] = math.copysign(steepest, slopes[n])
 
 
 @cache
@@ -401,12 +411,12 @@ def likelihood_kernel(precision: str) -> Kernel:
 
         Given a `chunk` size, it stacks the shared partials of the chunks instead of adding them.
         """
-        like = np.empty(0, dtype)
+        like = empty((0,), dtype)
         common_profiles = len(offset) == 1 and basis.shape[1] == 0
         by_products = common_profiles and weights.shape[1] >= PRODUCTS_FROM_SOURCES
         given = logits = _as_dtype_of(offset, like)
         if takes_profiles and not common_profiles:
-            logs = np.empty(given.shape, dtype)
+            logs = empty(given.shape, dtype)
             profiles.logarithms(given, logs)
             logits = logs
         problem = Problem(
@@ -418,7 +428,7 @@ def likelihood_kernel(precision: str) -> Kernel:
             dispersion=_as_dtype_of(dispersion, like),
             exposure=_as_dtype_of(exposure, like),
             counts=counts,
-            mask=mask.view(np.uint8),
+            mask=mask,
             terms=terms,
             cotangent=_as_dtype_of(cotangent, like),
             wanted=wanted,
@@ -432,9 +442,9 @@ def likelihood_kernel(precision: str) -> Kernel:
             by_products=by_products,
         )
         out, steepest = _evaluate(problem, chunk), np.finfo(weights.dtype).max / 16
-        _keep_finite(out.weights.reshape(-1), steepest)
+        keep_finite(out.weights, steepest)
         if takes_profiles:
-            _keep_finite(out.offset.reshape(-1), steepest)
+            keep_finite(out.offset, steepest)
         return (
             _as_dtype_of(out.weights, weights),
             _as_dtype_of(out.offset, weights),

@@ -5,8 +5,10 @@ import math
 import numpy as np
 
 from bayesops._cpu import special
+from bayesops._cpu.arrays import empty, zeros
 from bayesops._cpu.jit import kernel
 from bayesops._cpu.lanes import Lanes
+from bayesops._cpu.parts import deferred, inlined
 from bayesops._cpu.simd import (
     WIDE,
     fma,
@@ -31,7 +33,6 @@ from bayesops.ops.mixture.layout import (
     READS,
     SATURATED,
     TERMS,
-    stage,
 )
 from bayesops.ops.mixture.masks import kept_counts
 
@@ -64,9 +65,9 @@ def _in_range(dispersion: Lanes) -> tuple[Lanes, Lanes, Lanes]:
     return phi, 1.0 / phi, (dispersion <= 0.0).select(phi, 0.0)
 
 
-@stage
-def read_dispersion(dispersion: np.ndarray, row: int, table: np.ndarray) -> tuple[bool, float]:
-    """Fill PHI and SIZE. Returns whether none is 0 or less, and their sum."""
+@deferred
+def read_dispersion(dispersion: np.ndarray, row: int, table: np.ndarray) -> float:
+    """Fill PHI and SIZE. Returns the dispersions' sum, or -1 if one is 0 or less."""
     invalid = sums = wide = vectors_for(table)[2]
     for g in range(0, table.shape[1], len(wide)):
         if dispersion.shape[1] == 1:
@@ -77,7 +78,7 @@ def read_dispersion(dispersion: np.ndarray, row: int, table: np.ndarray) -> tupl
         store_whole(table, (SIZE, g), r)
         invalid, sums = invalid + bad, sums + phi
     table[LOG_R, :1] = np.nan  # the other rows wait until `gamma_terms` needs them
-    return total(invalid) == 0, total(sums)
+    return total(sums) if total(invalid) == 0 else -1.0
 
 
 @lanewise(outputs=4)
@@ -86,7 +87,7 @@ def _gamma_constants(r: Lanes) -> tuple[Lanes, ...]:
     return (*constants, *_gamma_terms(r * 0.0, r, *constants))
 
 
-@stage
+@deferred
 def gamma_terms(
     counts: np.ndarray,
     mask: np.ndarray,
@@ -136,7 +137,7 @@ def _saturated_negative_binomial(c: Lanes, phi: Lanes, r: Lanes) -> Lanes:
     return (c > 0.0).select(-c.fma(fast_log1p(r / c), r * fast_log1p(c * phi)), 0.0)
 
 
-@stage
+@deferred
 def _saturated(
     counts: np.ndarray, mask: np.ndarray, s: int, table: np.ndarray, reads: float
 ) -> float:
@@ -152,7 +153,7 @@ def _saturated(
     return total(sums)
 
 
-@stage
+@inlined
 def _kept_genes(mask: np.ndarray) -> int:
     kept = 0
     for g in range(len(mask)):
@@ -165,29 +166,28 @@ def data_terms(
     counts: np.ndarray, mask: np.ndarray, dispersion: np.ndarray, noise: int, saturated: bool
 ) -> tuple[np.ndarray]:
     """The columns that layout.py lists. `dispersion` has no rows unless it is fixed."""
-    (samples, genes), kept = counts.shape, mask.view(np.uint8)
-    terms, nothing = np.zeros((samples, TERMS)), np.empty(0)
-    table = np.empty((TABLE_ROWS, genes + -genes % WIDE if len(dispersion) else 0))
+    samples, genes = counts.shape
+    terms, nothing = zeros((samples, TERMS), np.float64), empty((0,), np.float64)
+    table = empty((TABLE_ROWS, genes + -genes % WIDE if len(dispersion) else 0), np.float64)
     is_positive = True
     for s in range(samples):
         logs, sums = full(0.0, WIDE), full(0.0, WIDE)
         for g in range(0, genes, WIDE):
-            c = kept_counts(counts, kept, s, g, sums)
+            c = kept_counts(counts, mask, s, g, sums)
             logs += _log_factorial(c)
             sums += c
         reads = total(sums)
         terms[s, FACTORIALS], terms[s, READS] = -total(logs), reads
-        terms[s, KEPT] = _kept_genes(kept[s]) if len(kept) else genes
+        terms[s, KEPT] = _kept_genes(mask[s]) if len(mask) else genes
         if noise == MULTINOMIAL and total(logs) != np.inf:
             terms[s, FACTORIALS] += math.lgamma(reads + 1.0)
         if s < len(dispersion):
-            is_positive, dispersion_sum = read_dispersion(dispersion, s, table)
-            is_positive &= not np.isnan(dispersion_sum)
+            is_positive = read_dispersion(dispersion, s, table) >= 0
         terms[s, POSITIVE] = is_positive
         if len(dispersion):
-            terms[s, GAMMAS] = gamma_terms(counts, kept, s, table, nothing, nothing, 0.0)
+            terms[s, GAMMAS] = gamma_terms(counts, mask, s, table, nothing, nothing, 0.0)
         if saturated:
-            at_the_counts = _saturated(counts, kept, s, table, reads)
+            at_the_counts = _saturated(counts, mask, s, table, reads)
             if noise == POISSON and reads > 0:
                 at_the_counts += reads * math.log(reads) - reads
             terms[s, SATURATED] = terms[s, FACTORIALS] + terms[s, GAMMAS] + at_the_counts

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bayesops._cpu.jit import by_precision, subroutine
+from bayesops._cpu.parts import by_precision, inlined
 from bayesops._cpu.simd import REGISTER
 
 # Profiles that are given as probabilities take the offset's place.
@@ -35,6 +35,8 @@ TERMS = 6
 TILE = 512  # genes that a stage finishes while they are in the first-level cache
 PAIR = 2 * REGISTER  # lanes for loops that need many registers
 GROUP = 4  # samples whose products share registers
+# A product keeps GROUP times this many registers of sums. AVX-512 has 32 registers, and AVX2 16.
+SUMS_PER_ROW = 4 if REGISTER == 8 else 2
 BLAS_ABOVE_RANK = 40  # BLAS repacks its factors, which only a high rank repays
 PRODUCTS_FROM_SOURCES = 4  # with this many common profiles, a block is mixed as one product
 _MOST_CHUNKS = 32  # on threads, each chunk has its own copy of the shared partials
@@ -53,12 +55,7 @@ class Limits(NamedTuple):
 DOUBLE_LIMITS = Limits(1e-30, 1e30, 1e90, 1e120, 1e-200)
 SINGLE_LIMITS = Limits(1e-6, 1e12, 1e12, 1e14, 1e-30)
 
-# Stages neither allocate nor keep arrays, so they go without reference counts. They are inlined,
-# since a call would copy the tuples below, some 200 words, and cost a quarter of the time.
-stage = subroutine(_nrt=False, forceinline=True)
-
-
-limits_for = by_precision(stage(lambda: DOUBLE_LIMITS), stage(lambda: SINGLE_LIMITS))
+limits_for = by_precision(inlined(lambda: DOUBLE_LIMITS), inlined(lambda: SINGLE_LIMITS))
 
 
 class Problem(NamedTuple):
@@ -72,7 +69,7 @@ class Problem(NamedTuple):
     dispersion: np.ndarray
     exposure: np.ndarray
     counts: np.ndarray
-    mask: np.ndarray  # in bytes
+    mask: np.ndarray
     terms: np.ndarray
     cotangent: np.ndarray
     wanted: int  # a bit for each partial
@@ -114,6 +111,7 @@ class Block(NamedTuple):
     in_range: np.ndarray  # (samples,): whether the vector path served it
     gain: np.ndarray  # (J, samples)
     baseline: np.ndarray  # (J, samples)
+    basis: np.ndarray  # a copy with padded rows, unless BLAS reads it
     latents: np.ndarray  # (J, samples, K)
     latents_partial: np.ndarray  # (J, samples, K)
     dispersion_table: np.ndarray  # (rows of gammas.py, G)
@@ -124,19 +122,19 @@ class Block(NamedTuple):
     ranks: np.ndarray  # of each basis, without the rows of zeros that pad it
 
 
-@stage
+@inlined
 def at(array: np.ndarray, axis: int, index: int) -> int:
     """The index to use on an axis that may be shared."""
     return index if array.shape[axis] > 1 else 0
 
 
-@stage
+@inlined
 def profile_row(problem: Problem, i: int) -> int:
     """Where a block keeps the profiles of the sample in place i."""
     return 0 if problem.common_profiles else i
 
 
-@stage
+@inlined
 def divisor(problem: Problem, block: Block, j: int, i: int) -> float:
     """What source j's exp(logits) are divided by, for the sample in place i."""
     return block.totals[j, profile_row(problem, i)] if problem.normalize else 1.0

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bayesops._cpu.jit import subroutine
+from bayesops._cpu.parts import deferred, inlined
 from bayesops.ops.mixture.gammas import PHI
 from bayesops.ops.mixture.layout import (
     DISPERSION,
@@ -28,7 +28,6 @@ from bayesops.ops.mixture.layout import (
     Problem,
     Results,
     at,
-    stage,
 )
 from bayesops.ops.mixture.masks import conditioning_power
 
@@ -42,25 +41,25 @@ class _Sample(NamedTuple):
     log_share: float  # log W
 
 
-@subroutine
+@inlined
 def _log_add(a: float, b: float) -> float:
     if a == -np.inf or b == -np.inf:
         return b if a == -np.inf else a
     return max(a, b) + math.log1p(math.exp(-abs(a - b)))
 
 
-@subroutine
+@inlined
 def _finite_exp(x: float) -> float:
     """The true slope at a weight or profile of zero can overflow."""
     return math.exp(_LARGEST_EXPONENT if x > _LARGEST_EXPONENT else x)
 
 
-@stage
+@inlined
 def _is_kept(problem: Problem, s: int, g: int) -> bool:
     return not problem.is_masked or problem.mask[s, g] != 0
 
 
-@stage
+@inlined
 def _latent_logit(problem: Problem, s: int, j: int, g: int) -> float:
     """One entry of latents @ basis."""
     basis, logit = problem.basis, 0.0
@@ -69,7 +68,7 @@ def _latent_logit(problem: Problem, s: int, j: int, g: int) -> float:
     return logit
 
 
-@stage
+@inlined
 def _fill_logs(problem: Problem, block: Block, s: int) -> bool:
     """Fill `logs` with each source's log p, then log w. False if a profile is negative."""
     logs, given = block.logs, problem.profiles if problem.takes_profiles else problem.offset
@@ -96,7 +95,7 @@ def _fill_logs(problem: Problem, block: Block, s: int) -> bool:
     return True
 
 
-@stage
+@inlined
 def _noise_terms(problem: Problem, block: Block, s: int, exposure: float) -> tuple[float, float]:
     """The sum of the cells' terms, and its slope along the exposure. Fills the damping's row."""
     logp, damped_reads, damped_mixture = 0.0, 0.0, 0.0
@@ -129,7 +128,7 @@ def _noise_terms(problem: Problem, block: Block, s: int, exposure: float) -> tup
     return logp, (damped_reads / exposure if damped_reads else 0.0) - damped_mixture
 
 
-@stage
+@inlined
 def _u_times(
     problem: Problem, block: Block, sample: _Sample, s: int, g: int, log_factor: float
 ) -> float:
@@ -146,7 +145,7 @@ def _u_times(
     return product
 
 
-@stage
+@inlined
 def _source_partials(
     problem: Problem, block: Block, out: Results, sample: _Sample, s: int, i: int, j: int
 ) -> None:
@@ -178,7 +177,7 @@ def _source_partials(
     block.gain[j, i], block.baseline[j, i] = 0.0, 0.0 if problem.common_profiles else -1.0
 
 
-@stage
+@deferred
 def mixture_terms_in_log_space(
     problem: Problem, block: Block, out: Results, s: int, i: int
 ) -> float:

@@ -8,6 +8,7 @@ adds a multiple of log W to logp, and the same amount to u in every kept cell.
 import numpy as np
 
 from bayesops._cpu.lanes import Lanes
+from bayesops._cpu.parts import deferred, inlined
 from bayesops._cpu.simd import fma, lanewise, load, load_whole, total, vectors_for
 from bayesops.ops.mixture.layout import (
     KEPT,
@@ -17,7 +18,6 @@ from bayesops.ops.mixture.layout import (
     Block,
     Problem,
     profile_row,
-    stage,
 )
 
 
@@ -26,14 +26,14 @@ def _where_kept(kept: Lanes, value: Lanes) -> Lanes:
     return (kept > 0.0).select(value, 0.0)
 
 
-@stage
+@inlined
 def kept_counts(counts: np.ndarray, mask: np.ndarray, s: int, g: int, like: Lanes) -> Lanes:
     """A vector of counts from gene g on, with zero in masked cells. The mask may be absent."""
     c = load(counts, (s, g), like)
     return _where_kept(load(mask, (s, g), like), c) if len(mask) else c
 
 
-@stage
+@inlined
 def leave_out(problem: Problem, s: int, g: int, c: Lanes, other: Lanes) -> tuple[Lanes, Lanes]:
     """Two vectors for the genes from g on, with zero in masked cells.
 
@@ -43,7 +43,7 @@ def leave_out(problem: Problem, s: int, g: int, c: Lanes, other: Lanes) -> tuple
     return _where_kept(kept, c), _where_kept(kept, other)
 
 
-@stage
+@inlined
 def conditioning_power(problem: Problem, s: int) -> float:
     """How many times logp subtracts log W."""
     power = 0.0
@@ -54,7 +54,7 @@ def conditioning_power(problem: Problem, s: int) -> float:
     return power
 
 
-@stage
+@inlined
 def _kept_sum(x: np.ndarray, y: np.ndarray, a: float, b: float, mask: np.ndarray) -> float:
     """The sum of a x + b y over the kept cells. Two rows share the cost of reading the mask."""
     zero, result = vectors_for(x)[2], 0.0
@@ -67,7 +67,7 @@ def _kept_sum(x: np.ndarray, y: np.ndarray, a: float, b: float, mask: np.ndarray
     return result
 
 
-@stage
+@deferred
 def kept_share(problem: Problem, block: Block, s: int, i: int) -> float:
     """W, for sample s in place i of the block."""
     if problem.by_products:

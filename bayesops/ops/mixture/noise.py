@@ -14,13 +14,14 @@ multinomial's deviance is that of a Poisson whose means add up to the sample's r
 """
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
 from bayesops._cpu import special
-from bayesops._cpu.jit import by_precision
 from bayesops._cpu.lanes import Lanes
+from bayesops._cpu.parts import by_precision, deferred, inlined
 from bayesops._cpu.simd import (
     WIDE,
     fma,
@@ -38,6 +39,7 @@ from bayesops.ops.mixture import masks
 from bayesops.ops.mixture.gammas import PHI, SIZE
 from bayesops.ops.mixture.layout import (
     DISPERSION,
+    DOUBLE_LIMITS,
     MULTINOMIAL,
     NEGATIVE_BINOMIAL,
     PAIR,
@@ -49,7 +51,6 @@ from bayesops.ops.mixture.layout import (
     Problem,
     limits_for,
     profile_row,
-    stage,
 )
 
 # Stretches of the tile scratch, staggered so that they do not compete for cache sets. They hold
@@ -57,6 +58,7 @@ from bayesops.ops.mixture.layout import (
 _C, _W, _RATIO, _EXPONENT, _OTHER_RATIO, TILE_SCRATCH = (n * (TILE + 64) for n in range(6))
 _AHEAD = TILE  # counts this far on, perhaps in the next row, are fetched while a tile is computed
 
+type _Cells = tuple[np.ndarray, np.ndarray, np.ndarray]  # a tile's counts, w and u
 type _Sums = tuple[float, float]  # of a tile's terms, and of its u
 
 
@@ -68,12 +70,14 @@ class _Scale(NamedTuple):
     slope: float  # their derivative, which adds to u in every kept cell
 
 
-# A logarithm is k log(2) + log((1 + ratio) / (1 - ratio)). One loop finds k and the ratio, and
-# another the polynomial: one long chain of dependent instructions would leave the processor idle.
-@lanewise(outputs=2)
-def _log_parts(w: Lanes) -> tuple[Lanes, Lanes]:
-    k, power = special.nearest_power_of_two(w)
-    return k, (w - power) / (w + power)
+# A logarithm is k log(2) + log((1 + ratio) / (1 - ratio)). The ratio and the polynomial are found
+# apart: one long chain of dependent instructions would leave the processor idle.
+@lanewise(outputs=3)
+def _log_parts(c: Lanes, w: Lanes) -> tuple[Lanes, Lanes, Lanes]:
+    """Those of log w, and c / w. The two quotients share one division."""
+    k, mantissa = special.exponent_and_mantissa(w)
+    inverse = 1.0 / mantissa.fma(w, w)
+    return k, (mantissa - 1.0) * w * inverse, c.fma(mantissa, c) * inverse
 
 
 @lanewise(outputs=4)
@@ -88,82 +92,74 @@ _log_of_ratio = lanewise(special.log_of_ratio)
 _log_from_parts = lanewise(special.log_from_parts)
 
 
-@stage
-def _fill_tile(problem: Problem, block: Block, s: int, i: int, start: int) -> None:
-    """Put a tile's counts and mixture in the scratch."""
-    tile, size, row = block.tile, min(TILE, block.u.shape[1] - start), profile_row(problem, i)
-    wide, floor = vectors_for(tile)[2], limits_for(tile).floor
-    if problem.by_products or len(block.profiles) == 0:
-        for n in range(0, size, len(wide)):
-            store_whole(tile, _C + n, load(problem.counts, (s, start + n), wide))
-            mixed = load_whole(block.u, (i, start + n), wide) if problem.by_products else wide
-            store_whole(tile, _W + n, mixed + floor)
-        return
+@inlined
+def _cells(problem: Problem, block: Block, s: int, i: int, start: int) -> _Cells:
+    """A mixture that went by products is in u, until the slopes replace it."""
+    counts, u = problem.counts[s, start:], block.u[i, start : start + TILE]
+    if problem.by_products:
+        return counts, u, u
+    tile, row = block.tile, profile_row(problem, i)
+    wide = vectors_for(tile)[2]
+    if len(block.profiles) == 0:
+        tile[_W : _W + TILE] = 0.0
     for j in range(0, len(block.profiles), 2):  # two sources at a time
         k = min(j + 1, len(block.profiles) - 1)
         gain, other_gain = block.gain[j, i], block.gain[k, i] if k > j else 0.0
-        for n in range(0, size, len(wide)):
-            if j == 0:
-                store_whole(tile, _C + n, load(problem.counts, (s, start + n), wide))
-            w = load_whole(tile, _W + n, wide) if j else full(floor, wide)
+        for n in range(0, len(u), len(wide)):
+            w = load_whole(tile, _W + n, wide) if j else wide
             w = fma(load_whole(block.profiles, (j, row, start + n), wide), gain, w)
             w = fma(load_whole(block.profiles, (k, row, start + n), wide), other_gain, w)
             store_whole(tile, _W + n, w)
+    return counts, tile[_W : _W + TILE], u
 
 
-@stage
-def _multinomial_divisions(
-    problem: Problem, tile: np.ndarray, u: np.ndarray, s: int, start: int, shift: float, plain: bool
-) -> tuple[float, float]:
-    """Fill u and the ratios. Returns the sums of c k and of c / w."""
-    counts, exponents, slopes = problem.counts[s], full(0.0, PAIR), full(0.0, PAIR)
+@inlined
+def _multinomial_loop(
+    problem: Problem, cells: _Cells, s: int, start: int, shift: float, plain: bool
+) -> _Sums:
+    counts, mixture, u = cells
+    exponents = slopes = logp = earlier_c = earlier_ratio = full(0.0, PAIR)
     for n in range(0, len(u), PAIR):
-        c, w = load_whole(tile, _C + n, PAIR), load_whole(tile, _W + n, PAIR)
-        prefetch(counts, start + _AHEAD + n, PAIR)
+        c, w = load(counts, n, PAIR), load_whole(mixture, n, PAIR) + DOUBLE_LIMITS.floor
+        prefetch(counts, _AHEAD + n, PAIR)
         shifts = full(shift, PAIR)
         if not plain and problem.is_masked:
             c, shifts = masks.leave_out(problem, s, start + n, c, shifts)
-            store_whole(tile, _C + n, c)
-        k, ratio = _log_parts(w)
-        slope = c / w
+        k, ratio, slope = _log_parts(c, w)
         store_whole(u, n, slope if plain else slope + shifts)
-        store_whole(tile, _RATIO + n, ratio)
         slopes += slope
         exponents = fma(c, k, exponents)
-    return total(exponents), total(slopes)
+        # The polynomial of the step before fills the wait for this step's division.
+        logp = fma(earlier_c, _log_of_ratio(earlier_ratio), logp)
+        earlier_c, earlier_ratio = c, ratio
+    logp = fma(earlier_c, _log_of_ratio(earlier_ratio), logp)
+    return total(fma(exponents, LN2, logp)), total(slopes)
 
 
-@stage
-def _multinomial_tile(
-    problem: Problem, tile: np.ndarray, u: np.ndarray, s: int, start: int, shift: float
-) -> _Sums:
-    """Sum c log w, and fill a tile of u with c / w + shift."""
+@inlined
+def _multinomial_tile(problem: Problem, cells: _Cells, s: int, start: int, shift: float) -> _Sums:
+    """Sum c log w and c / w, and fill u with c / w + shift."""
     # With a constant flag each call gets its own loop, and the plain one has no extra steps.
     if problem.is_masked or shift != 0:
-        exponents, slopes = _multinomial_divisions(problem, tile, u, s, start, shift, False)
-    else:
-        exponents, slopes = _multinomial_divisions(problem, tile, u, s, start, shift, True)
-    logp = full(0.0, WIDE)
-    for n in range(0, len(u), WIDE):
-        log_mantissa = _log_of_ratio(load_whole(tile, _RATIO + n, WIDE))
-        logp = fma(load_whole(tile, _C + n, WIDE), log_mantissa, logp)
-    return total(logp) + LN2 * exponents, slopes
+        return _multinomial_loop(problem, cells, s, start, shift, False)
+    return _multinomial_loop(problem, cells, s, start, shift, True)
 
 
-@stage
+@inlined
 def _negative_binomial_divisions(
-    problem: Problem, block: Block, u: np.ndarray, s: int, start: int, is_masked: bool
+    problem: Problem, block: Block, cells: _Cells, s: int, start: int, is_masked: bool
 ) -> tuple[float, float]:
     """Fill u and the parts of both logarithms. Returns the sums of c * other_k and of u."""
-    tile, phi, counts = block.tile, block.dispersion_table[PHI, start:], problem.counts[s]
+    tile, phi, (counts, mixture, u) = block.tile, block.dispersion_table[PHI, start:], cells
     exposure, exponents, slopes = full(problem.exposure[s], PAIR), full(0.0, PAIR), full(0.0, PAIR)
     for n in range(0, len(u), PAIR):
-        c, w = load_whole(tile, _C + n, PAIR), load_whole(tile, _W + n, PAIR)
-        prefetch(counts, start + _AHEAD + n, PAIR)
+        c, w = load(counts, n, PAIR), load_whole(mixture, n, PAIR) + DOUBLE_LIMITS.floor
+        prefetch(counts, _AHEAD + n, PAIR)
         mean = w * exposure
         if is_masked:
             c, mean = masks.leave_out(problem, s, start + n, c, mean)
-            store_whole(tile, _C + n, c)
+        store_whole(tile, _C + n, c)
+        store_whole(tile, _W + n, w)
         x = mean * load_whole(phi, n, PAIR)
         t = x + 1.0
         k, ratio, other_k, other_ratio = _log1p_parts(x, t)
@@ -177,19 +173,19 @@ def _negative_binomial_divisions(
     return total(exponents), total(slopes)
 
 
-@stage
+@inlined
 def _negative_binomial_tile(
-    problem: Problem, block: Block, u: np.ndarray, s: int, start: int
+    problem: Problem, block: Block, cells: _Cells, s: int, start: int
 ) -> _Sums:
     """Sum the terms with x. Leaves r log(1 + x) in the tile, in place of its ratio."""
     if problem.is_masked:  # a constant flag, as in `_multinomial_tile`
-        exponents, slopes = _negative_binomial_divisions(problem, block, u, s, start, True)
+        exponents, slopes = _negative_binomial_divisions(problem, block, cells, s, start, True)
     else:
-        exponents, slopes = _negative_binomial_divisions(problem, block, u, s, start, False)
+        exponents, slopes = _negative_binomial_divisions(problem, block, cells, s, start, False)
     tile, size, loss = block.tile, block.dispersion_table[SIZE, start:], full(0.0, WIDE)
     has_next = len(problem.dispersion) > s + 1
     next_dispersion = problem.dispersion[s + 1, start:] if has_next else size
-    for n in range(0, len(u), WIDE):
+    for n in range(0, len(cells[2]), WIDE):
         prefetch(next_dispersion, n, WIDE)
         k, ratio = load_whole(tile, _EXPONENT + n, WIDE), load_whole(tile, _RATIO + n, WIDE)
         size_term = _log_from_parts(k, ratio) * load_whole(size, n, WIDE)
@@ -199,28 +195,42 @@ def _negative_binomial_tile(
     return -total(loss) - LN2 * exponents, slopes
 
 
-@stage
-def _double_tile(
-    problem: Problem, block: Block, s: int, i: int, start: int, scale: _Scale
+@inlined
+def _without_dispersion(
+    problem: Problem, block: Block, cells: _Cells, s: int, start: int, scale: _Scale
+) -> _Sums:
+    return _multinomial_tile(problem, cells, s, start, scale.slope)
+
+
+@inlined
+def _with_dispersion(
+    problem: Problem, block: Block, cells: _Cells, s: int, start: int, scale: _Scale
+) -> _Sums:
+    tile, u = block.tile, cells[2]
+    sums = _negative_binomial_tile(problem, block, cells, s, start)
+    if problem.wanted & DISPERSION:
+        for n in range(0, len(u), WIDE):
+            w, size_term = load_whole(tile, _W + n, WIDE), load_whole(tile, _RATIO + n, WIDE)
+            slope = fma(load_whole(u, n, WIDE), w, size_term)
+            store_whole(block.dispersion_slope, start + n, slope)
+    return sums
+
+
+@inlined
+def _with_log_determinant(
+    problem: Problem, block: Block, cells: _Cells, s: int, start: int, scale: _Scale
 ) -> _Sums:
     """The log-determinant is a multinomial's terms with a count of one for every gene."""
-    tile, u = block.tile, block.u[i, start : start + TILE]
+    tile, (counts, mixture, u) = block.tile, cells
     overdispersed, logp, slopes = problem.noise == NEGATIVE_BINOMIAL, 0.0, 0.0
     if overdispersed:
-        logp, slopes = _negative_binomial_tile(problem, block, u, s, start)
-        if problem.wanted & DISPERSION:
-            for n in range(0, len(u), WIDE):
-                w, size_term = load_whole(tile, _W + n, WIDE), load_whole(tile, _RATIO + n, WIDE)
-                slope = fma(load_whole(u, n, WIDE), w, size_term)
-                store_whole(block.dispersion_slope, start + n, slope)
-        if not problem.log_jacobian:
-            return logp, slopes
-    if problem.log_jacobian:
-        counts = tile[_C : _C + min(TILE, problem.counts.shape[1] - start)]
-        for n in range(len(counts)):
-            counts[n] = 1.0 if overdispersed else counts[n] + 1.0
+        logp, slopes = _with_dispersion(problem, block, cells, s, start, scale)
+        mixture = tile[_W : _W + TILE]
+    raised = tile[_C : _C + min(TILE, len(counts))]
+    for n in range(len(raised)):
+        raised[n] = 1.0 if overdispersed else counts[n] + 1.0
     target = tile[_OTHER_RATIO : _OTHER_RATIO + len(u)] if overdispersed else u
-    sums = _multinomial_tile(problem, tile, target, s, start, scale.slope)
+    sums = _multinomial_tile(problem, (raised, mixture, target), s, start, scale.slope)
     if overdispersed:
         for n in range(len(u)):
             u[n] += target[n]
@@ -244,15 +254,15 @@ def _negative_binomial_deviance(
     return c * odds - r * single_log_of_quotient(t, at_count, excess * phi), -excess / (w * t)
 
 
-@stage
+@inlined
 def _single_tile(
-    problem: Problem, block: Block, s: int, i: int, start: int, scale: _Scale
+    problem: Problem, block: Block, cells: _Cells, s: int, start: int, scale: _Scale
 ) -> _Sums:
-    tile, u, table = block.tile, block.u[i, start : start + TILE], block.dispersion_table
-    logp = slopes = pair = vectors_for(tile)[1]
+    (counts, mixture, u), table = cells, block.dispersion_table
+    logp = slopes = pair = vectors_for(u)[1]
     for n in range(0, len(u), len(pair)):
-        c, w = load_whole(tile, _C + n, pair), load_whole(tile, _W + n, pair)
-        prefetch(problem.counts, (s, start + 2 * _AHEAD + n), pair)
+        c, w = load(counts, n, pair), load_whole(mixture, n, pair) + SINGLE_LIMITS.floor
+        prefetch(counts, 2 * _AHEAD + n, pair)
         depth = full(scale.depth, pair)
         if problem.is_masked:
             c, depth = masks.leave_out(problem, s, start + n, c, depth)
@@ -267,10 +277,7 @@ def _single_tile(
     return total(logp), total(slopes)
 
 
-_noise_tile = by_precision(_double_tile, _single_tile)
-
-
-@stage
+@inlined
 def _scale(problem: Problem, block: Block, s: int, i: int, w_sum: float) -> _Scale:
     by_deviance, reads = block.u.itemsize == 4, problem.terms[s, READS]
     depth = reads if problem.noise == MULTINOMIAL else np.float64(problem.exposure[s])
@@ -292,7 +299,7 @@ def _scale(problem: Problem, block: Block, s: int, i: int, w_sum: float) -> _Sca
     return _Scale(depth, -power * math.log(share), -power / share)
 
 
-@stage
+@inlined
 def _add_dots(problem: Problem, block: Block, i: int, start: int, stop: int) -> None:
     row, zero = profile_row(problem, i), vectors_for(block.u)[2]
     for j in range(len(block.profiles)):
@@ -303,19 +310,58 @@ def _add_dots(problem: Problem, block: Block, i: int, start: int, stop: int) -> 
         block.dots[i, j] += total(dot)
 
 
-@stage
+def _over_tiles(noise_tile: Callable[..., _Sums]) -> Callable[..., float]:
+    @inlined
+    def terms(problem: Problem, block: Block, s: int, i: int, w_sum: float) -> float:
+        scale, genes = _scale(problem, block, s, i, w_sum), block.u.shape[1]
+        logp, steepness = scale.logp, 0.0
+        for start in range(0, genes, TILE):
+            cells = _cells(problem, block, s, i, start)
+            of_tile, slopes = noise_tile(problem, block, cells, s, start, scale)
+            logp += of_tile
+            steepness += abs(slopes)
+            if problem.wanted and not problem.by_products:
+                _add_dots(problem, block, i, start, min(start + TILE, genes))
+        return logp if steepness < limits_for(block.u).steepest and math.isfinite(logp) else np.nan
+
+    return terms
+
+
+_plain_tiles, _overdispersed_tiles = _over_tiles(_without_dispersion), _over_tiles(_with_dispersion)
+_jacobian_tiles, _single_tiles = _over_tiles(_with_log_determinant), _over_tiles(_single_tile)
+
+
+@deferred
+def _plain_terms(problem: Problem, block: Block, s: int, i: int, w_sum: float) -> float:
+    return _plain_tiles(problem, block, s, i, w_sum)
+
+
+@deferred
+def _overdispersed_terms(problem: Problem, block: Block, s: int, i: int, w_sum: float) -> float:
+    return _overdispersed_tiles(problem, block, s, i, w_sum)
+
+
+@deferred
+def _jacobian_terms(problem: Problem, block: Block, s: int, i: int, w_sum: float) -> float:
+    return _jacobian_tiles(problem, block, s, i, w_sum)
+
+
+@inlined
+def _double_terms(problem: Problem, block: Block, s: int, i: int, w_sum: float) -> float:
+    if problem.log_jacobian:
+        return _jacobian_terms(problem, block, s, i, w_sum)
+    if problem.noise == NEGATIVE_BINOMIAL:
+        return _overdispersed_terms(problem, block, s, i, w_sum)
+    return _plain_terms(problem, block, s, i, w_sum)
+
+
+_terms = by_precision(_double_terms, _single_tiles)
+
+
+@inlined
 def mixture_terms(problem: Problem, block: Block, s: int, i: int, w_sum: float) -> float:
     """The part of logp that depends on the mixture, for sample s in place i of the block.
 
     Leaves u, and its `dots` unless they go by products. NaN asks for the log-space path.
     """
-    scale, genes = _scale(problem, block, s, i, w_sum), block.u.shape[1]
-    logp, steepness = scale.logp, 0.0
-    for start in range(0, genes, TILE):
-        _fill_tile(problem, block, s, i, start)
-        terms, slopes = _noise_tile(block.u, problem, block, s, i, start, scale)
-        logp += terms
-        steepness += abs(slopes)
-        if problem.wanted and not problem.by_products:
-            _add_dots(problem, block, i, start, min(start + TILE, genes))
-    return logp if steepness < limits_for(block.u).steepest and np.isfinite(logp) else np.nan
+    return _terms(block.u, problem, block, s, i, w_sum)

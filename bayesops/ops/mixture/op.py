@@ -1,12 +1,12 @@
 """`mixture_logp`, and its Ops."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pytensor.tensor as pt
 from pytensor.gradient import disconnected_grad
-from pytensor.graph import Constant
+from pytensor.graph import Apply, Constant
 from pytensor.graph.traversal import graph_inputs
 from pytensor.tensor import TensorLike, TensorVariable
 
@@ -18,9 +18,9 @@ from bayesops.ops.framework.device import resolve_device
 from bayesops.ops.framework.numba_lowering import as_kernel_input
 from bayesops.ops.framework.on_device import Launches
 from bayesops.ops.framework.pullback import DifferentiableOp, GradientOp
-from bayesops.ops.framework.shapes import Axes, padded
+from bayesops.ops.framework.shapes import Axes, axis_lengths, padded
 from bayesops.ops.mixture import arguments, cpu, gpu
-from bayesops.ops.mixture.arguments import LAYOUTS, SAMPLES, CountsLike
+from bayesops.ops.mixture.arguments import FACTORS, FEATURES, LAYOUTS, SAMPLES, SOURCES, CountsLike
 from bayesops.ops.mixture.formula import plain_logp
 from bayesops.ops.mixture.layout import (
     INPUTS,
@@ -28,6 +28,7 @@ from bayesops.ops.mixture.layout import (
     NEGATIVE_BINOMIAL,
     PARAMETERS,
     POISSON,
+    PRODUCTS_FROM_SOURCES,
     READS,
     TERMS,
 )
@@ -38,6 +39,7 @@ from bayesops.ops.mixture.threaded import evaluate_on_threads
 _KERNEL_COUNT_DTYPES = ("float32", "float64", "int32", "int64")
 _COUNTS = INPUTS.index("counts")
 _THREADS_PAY_ABOVE = 100_000  # counts; waking a thread costs as much as about 20,000
+_SEVERAL_CHUNKS = 100  # samples
 _FLOAT32_ROUNDING = 1e-6  # of a sum of weights; a softmax leaves a few times 6e-8
 
 
@@ -255,6 +257,18 @@ class OnePass(FusedOp):
         own_chunks = 0
         fixed = (*self._missing_cotangent(), *self._options(), own_chunks)
         return cpu.likelihood_kernel(self._precision()), fixed
+
+    def rehearse(self, node: Apply) -> None:
+        """Where a length is unknown, take each way that it could choose, short of BLAS."""
+        layouts, dtypes = self.input_axes(), [value.dtype for value in node.inputs]
+        known = axis_lengths(layouts, [value.type.shape for value in node.inputs])
+        samples = min(known[SAMPLES] or _SEVERAL_CHUNKS, _SEVERAL_CHUNKS)
+        for sources, rank in ((1, 1), (1, 0), (PRODUCTS_FROM_SOURCES, 0)):
+            lengths: dict[str | int, Any]
+            lengths = {SAMPLES: samples, FEATURES: 2, SOURCES: known[SOURCES] or sources}
+            lengths[FACTORS] = known.get(FACTORS) or rank
+            shapes = ([lengths.get(axis, axis) for axis in axes] for axes in layouts.values())
+            self.run(*map(np.ones, shapes, dtypes))
 
     def gpu_launches(self) -> Launches:
         return gpu.LAUNCHES

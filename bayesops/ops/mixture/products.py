@@ -3,6 +3,7 @@
 import numpy as np
 
 from bayesops._cpu.lanes import Lanes
+from bayesops._cpu.parts import deferred, inlined
 from bayesops._cpu.simd import (
     fma,
     load,
@@ -19,37 +20,42 @@ from bayesops.ops.mixture.layout import (
     GROUP,
     LATENTS,
     OFFSET,
+    SUMS_PER_ROW,
     TILE,
     Block,
     Problem,
     Results,
     at,
-    stage,
 )
 
+type _Group = tuple[Lanes, Lanes, Lanes, Lanes]  # a vector for each of GROUP samples
 
-@stage
+
+@inlined
 def _offset(problem: Problem, s: int, j: int, g: int) -> Lanes:
     offset, pair = problem.offset, vectors_for(problem.offset)[1]
     return load_padded(offset, (min(s, len(offset) - 1), at(offset, 1, j), g), pair, -np.inf)
 
 
-@stage
-def find_ranks(basis: np.ndarray, ranks: np.ndarray) -> None:
-    """Sources that differ in rank share one array, and need not pay for its padding."""
+@deferred
+def read_basis(basis: np.ndarray, block: Block) -> None:
+    """Fill `basis` and `ranks`. Sources that differ in rank need not pay for the rows of zeros."""
+    wide = vectors_for(basis)[2]
     for b in range(len(basis)):
-        ranks[b] = 0
+        for k in range(block.basis.shape[1]):
+            for g in range(0, block.basis.shape[2], len(wide)):
+                store_whole(block.basis, (b, k, g), load(basis, (b, k, g), wide))
         for k in range(basis.shape[1]):
-            for loading in basis[b, k]:
-                if loading != 0:
-                    ranks[b] = k + 1
+            for g in range(basis.shape[2]):
+                if basis[b, k, g] != 0:
+                    block.ranks[b] = k + 1
                     break
 
 
-@stage
+@inlined
 def multiply_and_exponentiate(problem: Problem, block: Block, first: int) -> None:
     """The profiles and their totals, for GROUP samples."""
-    basis, z, (sources, _, genes) = problem.basis, block.latents, block.profiles.shape
+    basis, z, (sources, _, genes) = block.basis, block.latents, block.profiles.shape
     block.totals[:], pair = 0.0, vectors_for(basis)[1]
     for start in range(0, genes, TILE):
         for j in range(sources):
@@ -63,7 +69,7 @@ def multiply_and_exponentiate(problem: Problem, block: Block, first: int) -> Non
                     b, c = _offset(problem, first + 1, j, g), _offset(problem, first + 2, j, g)
                     d = _offset(problem, first + 3, j, g)
                 for k in range(rank):
-                    column = load(basis, (source, k, g), pair)
+                    column = load_whole(basis, (source, k, g), pair)
                     a, b = fma(column, z[j, 0, k], a), fma(column, z[j, 1, k], b)
                     c, d = fma(column, z[j, 2, k], c), fma(column, z[j, 3, k], d)
                 if same_for_all:
@@ -79,7 +85,7 @@ def multiply_and_exponentiate(problem: Problem, block: Block, first: int) -> Non
                 block.totals[j, i] += total(running)
 
 
-@stage
+@deferred
 def exponentiate(problem: Problem, block: Block, first: int, count: int) -> None:
     """The profiles and their totals, where `profiles` holds latents @ basis."""
     pair = vectors_for(block.u)[1]
@@ -97,30 +103,46 @@ def exponentiate(problem: Problem, block: Block, first: int, count: int) -> None
             block.totals[j, i] = total(running)
 
 
-@stage
+@inlined
+def _add_products(rows: _Group, other: Lanes, sums: _Group) -> _Group:
+    a, b = fma(rows[0], other, sums[0]), fma(rows[1], other, sums[1])
+    return a, b, fma(rows[2], other, sums[2]), fma(rows[3], other, sums[3])
+
+
+@inlined
+def _add_totals(sums: _Group, out: np.ndarray, i: int, k: int) -> None:
+    out[i, k] += total(sums[0])
+    out[i + 1, k] += total(sums[1])
+    out[i + 2, k] += total(sums[2])
+    out[i + 3, k] += total(sums[3])
+
+
+@inlined
 def add_dots(
     rows: np.ndarray, i: int, others: np.ndarray, out: np.ndarray, start: int, stop: int
 ) -> None:
-    """Add rows @ others.T over these genes to `out`: GROUP rows from i on, two others at a time."""
-    register = vectors_for(rows)[0]
-    for k in range(0, len(others), 2):
-        other = min(k + 1, len(others) - 1)
-        a0 = a1 = a2 = a3 = b0 = b1 = b2 = b3 = register
-        for g in range(start, stop, len(register)):
-            x, y = load(others, (k, g), register), load(others, (other, g), register)
-            t0, t1 = load_whole(rows, (i, g), register), load_whole(rows, (i + 1, g), register)
-            t2, t3 = load_whole(rows, (i + 2, g), register), load_whole(rows, (i + 3, g), register)
-            a0, a1, a2, a3 = fma(t0, x, a0), fma(t1, x, a1), fma(t2, x, a2), fma(t3, x, a3)
-            b0, b1, b2, b3 = fma(t0, y, b0), fma(t1, y, b1), fma(t2, y, b2), fma(t3, y, b3)
-        firsts = total(a0), total(a1), total(a2), total(a3)
-        seconds = total(b0), total(b1), total(b2), total(b3)
-        for n in range(GROUP):
-            out[i + n, k] += firsts[n]
-            if other != k:
-                out[i + n, other] += seconds[n]
+    """Add rows @ others.T over these genes to `out`, for GROUP rows from i on."""
+    zero, last = vectors_for(rows)[0], len(others) - 1
+    for k in range(0, len(others), SUMS_PER_ROW):
+        a = b = c = d = zero, zero, zero, zero
+        for g in range(start, stop, len(zero)):
+            t0, t1 = load_whole(rows, (i, g), zero), load_whole(rows, (i + 1, g), zero)
+            t = t0, t1, load_whole(rows, (i + 2, g), zero), load_whole(rows, (i + 3, g), zero)
+            a = _add_products(t, load_whole(others, (k, g), zero), a)
+            b = _add_products(t, load_whole(others, (min(k + 1, last), g), zero), b)
+            if SUMS_PER_ROW > 2 and k + 2 <= last:
+                c = _add_products(t, load_whole(others, (k + 2, g), zero), c)
+                d = _add_products(t, load_whole(others, (min(k + 3, last), g), zero), d)
+        _add_totals(a, out, i, k)
+        if k + 1 <= last:
+            _add_totals(b, out, i, k + 1)
+        if SUMS_PER_ROW > 2 and k + 2 <= last:
+            _add_totals(c, out, i, k + 2)
+            if k + 3 <= last:
+                _add_totals(d, out, i, k + 3)
 
 
-@stage
+@deferred
 def _basis_partial(
     block: Block, out: np.ndarray, j: int, count: int, start: int, stop: int
 ) -> None:
@@ -136,7 +158,7 @@ def _basis_partial(
             store(out, (source, k, g), running)
 
 
-@stage
+@inlined
 def pull_back(
     problem: Problem, block: Block, out: Results, first: int, count: int, multiply: bool
 ) -> None:
@@ -161,7 +183,7 @@ def pull_back(
                         store(out.offset, place, load(out.offset, place, wide) + partial)
             if multiply and problem.wanted & LATENTS:
                 source = at(problem.basis, 0, j)
-                basis = problem.basis[source][: block.ranks[source]]
+                basis = block.basis[source, : block.ranks[source]]
                 for i in range(0, count, GROUP):
                     add_dots(profiles[j], i, basis, block.latents_partial[j], start, stop)
             if multiply and problem.wanted & BASIS:

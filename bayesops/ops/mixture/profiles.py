@@ -7,15 +7,16 @@ the profile's own is not, so that one is computed here.
 import numpy as np
 
 from bayesops._cpu import special
-from bayesops._cpu.jit import subroutine
+from bayesops._cpu.arrays import view
 from bayesops._cpu.lanes import Lanes
+from bayesops._cpu.parts import deferred
 from bayesops._cpu.simd import WIDE, fma, lanewise, load, load_whole, store, vectors_for
-from bayesops.ops.mixture.layout import Block, Problem, at, stage
+from bayesops.ops.mixture.layout import Block, Problem, at
 
 
-@subroutine
+@deferred
 def logarithms(profiles: np.ndarray, out: np.ndarray) -> None:
-    values, logs = profiles.reshape(-1), out.reshape(-1)
+    values, logs = view(profiles, (out.size,)), view(out, (out.size,))
     for n in range(0, len(values), WIDE):
         store(logs, n, special.log(load(values, n, WIDE)))
 
@@ -26,7 +27,7 @@ def finite_exp(x: Lanes) -> Lanes:
     return special.fast_exp(x.at_most(88.0 if x.is_single else 709.0))
 
 
-@stage
+@deferred
 def add_partial(problem: Problem, block: Block, out: np.ndarray, s: int, i: int) -> None:
     """Add exp(latents @ basis) * (gain * u - baseline), for sample s in place i of the block."""
     zero = vectors_for(block.u)[2]
