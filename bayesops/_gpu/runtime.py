@@ -2,7 +2,7 @@
 
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Protocol
@@ -39,6 +39,13 @@ class Kernels:
         self._source = source
         self._totals = totals
         self._program = device.compile(source.text())
+
+    def launch_by_name(
+        self, kernel: str, groups: int, arguments: Mapping[str, Array | float | None]
+    ) -> None:
+        """Give a kernel those of the arguments that it has a parameter for."""
+        values = (arguments[parameter.name] for parameter in self._source.parameters(kernel))
+        getattr(self, kernel)(groups, *values)
 
     def __getattr__(self, name: str) -> Callable[..., None]:
         if name.startswith("_"):
