@@ -15,4 +15,4 @@ def test_wheel_holds_exactly_the_package(tmp_path, monkeypatch):
     kinds = ("*.py", "*.pyi", "*.cu", "*.h", "*.html", "*.xz", "*.npz", "py.typed")
     sources = (path for kind in kinds for path in (ROOT / "bayesops").rglob(kind))
     assert names == {path.relative_to(ROOT).as_posix() for path in sources}
-    assert {"bayesops/py.typed", "bayesops/ops/mixture/kernel.cu"} <= names
+    assert {"bayesops/py.typed", "bayesops/ops/mixture/kernels/noise.h"} <= names

@@ -8,10 +8,12 @@ import pytensor.tensor as pt
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from scipy import stats
 
 import bayesops as bo
 from bayesops._gpu.device import DeviceError
-from bayesops.ops.mixture.gpu import _SOURCE, POOL_BYTES
+from bayesops._gpu.runtime import Kernels
+from bayesops.ops.mixture import gpu as launches
 from tests.gpu.tools import cost_of, forget_steps
 from tests.mixture import reference
 from tests.mixture.driver import PARAMETERS, likelihood
@@ -117,6 +119,16 @@ def test_float32_with_any_counts(device, dispersion, counts):
     np.testing.assert_allclose(results["logp"], expected["logp"], rtol=2e-7)
 
 
+def test_float32_at_thirty_million_reads(device):
+    rng = np.random.default_rng(0)
+    profiles, weights = rng.dirichlet(np.ones(2000), 3), rng.dirichlet(np.ones(3), 8)
+    counts = rng.multinomial(30_000_000, weights @ profiles)
+    data = {"counts": counts, "weights": weights, "offset": np.log(profiles)}
+    found = evaluate(device, {name: array.astype("f4") for name, array in data.items()})["logp"]
+    exact = stats.multinomial(30_000_000, weights @ profiles).logpmf(counts)
+    np.testing.assert_allclose(found, exact, rtol=0, atol=0.01)
+
+
 @pytest.mark.parametrize("dispersion", [None, 1e-8, 1e-3, 1.0, 1e3])
 @pytest.mark.parametrize(("depth", "spread"), [(30, 1), (1e9, 1), (1e3, 800)])
 def test_extremes(device, depth, spread, dispersion):
@@ -218,19 +230,66 @@ def test_a_step_has_few_launches_one_wait_and_no_allocation(device, gpu):
         step()
         costs.append(cost_of(gpu, step))
     for cost in costs:
-        assert (cost["launches"], cost["waits"], cost["allocations"]) == (3, 1, 0)
+        assert (cost["launches"], cost["waits"], cost["allocations"]) == (7, 1, 0)
 
 
-@pytest.mark.parametrize(("samples", "genes"), [(16, 60_000), (10_000, 500)])
-def test_wide_and_tall_problems_fill_a_card(device, gpu, monkeypatch, samples, genes):
-    data, groups = problem(samples, 2, genes, rank=2), []
-    wanted = ("weights", "latents")
+@pytest.mark.parametrize("shape", [(300, 4, 640), (16, 2, 60_000), (10_000, 2, 500)], ids=str)
+def test_usual_wide_and_tall_problems_fill_a_card(device, monkeypatch, shape):
+    data, wanted, groups = problem(*shape, rank=2), ("weights", "latents"), {}
     evaluate(device, problem(1, 2, 3, rank=2), wanted=wanted)
-    kernels = gpu.kernels(_SOURCE, np.dtype("float64"), NOISE=False, POOL_BYTES=POOL_BYTES)
-    launch = kernels.likelihood
-    monkeypatch.setattr(kernels, "likelihood", lambda n, *a: groups.append(n) or launch(n, *a))
+    launch = Kernels.launch_by_name
+
+    def noting(kernels, name, count, arguments):
+        groups[name] = count
+        launch(kernels, name, count, arguments)
+
+    monkeypatch.setattr(Kernels, "launch_by_name", noting)
     assert_same(evaluate(device, data, wanted=wanted), evaluate("cpu", data, wanted=wanted))
-    assert min(groups) >= 132 * 8  # eight for each multiprocessor of an H100
+    over_counts = [groups[name] for name in ("exponentiate", "score_counts", "pull_back")]
+    assert min(over_counts) >= 132  # the multiprocessors of an H100
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("float64", 1e-10)])
+@pytest.mark.parametrize(
+    "layout",
+    [
+        {"rank": 16, "basis": 3, "dispersion": 1},
+        {"rank": 17, "offset": 3, "dispersion": 2},
+        {"rank": 9, "profiles": True, "mask": True},
+    ],
+    ids=str,
+)
+def test_the_widest_tiles(device, monkeypatch, layout, dtype, tolerance):
+    """Only a very large problem has them, unless a single group counts as a full card."""
+    monkeypatch.setattr(launches, "FULL_CARD", 1)
+    data = problem(35, 3, 4500, **layout)
+    data = {name: a if name == "mask" else a.astype(dtype) for name, a in data.items()}
+    exact = {name: a if name == "mask" else a.astype("f8") for name, a in data.items()}
+    assert_same(evaluate(device, data), evaluate("cpu", exact), tolerance)
+
+
+@pytest.mark.parametrize("dispersion", [1e-9, 1e-5, 1e-2, 0.4, 3.0, 1e4])
+@pytest.mark.parametrize("mean", [0.3, 4.0, 300.0, 1e6])
+def test_a_sampled_dispersion_keeps_its_digits_in_float32(device, mean, dispersion):
+    """With one gene a sample, no sum hides a count's error."""
+    rng = np.random.default_rng(0)
+    means = mean * rng.uniform(0.5, 2, 50)
+    data = {
+        "counts": rng.poisson(means * rng.gamma(1 / dispersion, dispersion, 50))[:, None],
+        "weights": np.ones((50, 1)),
+        "offset": np.zeros((1, 1)),
+        "dispersion": np.full((50, 1), dispersion),
+        "exposure": means,
+    }
+    data = {name: array.astype("f4") for name, array in data.items()}
+    results = evaluate(device, data)
+    expected = evaluate("cpu", {name: array.astype("f8") for name, array in data.items()})
+    # Rounding a mean to float32 moves logp by its slope along the mean's logarithm, times 1e-7.
+    allowed = 1e-6 * (np.abs(expected["logp"]).max() + np.abs(expected["weights"]).max())
+    np.testing.assert_allclose(results["logp"], expected["logp"], 0, allowed)
+    # Along the logarithm of the dispersion, as a sampler moves it.
+    found, exact = (dispersion * both["dispersion"] for both in (results, expected))
+    np.testing.assert_allclose(found, exact, 1e-5, 1e-6)
 
 
 def test_results_repeat_bit_for_bit(device):
@@ -250,7 +309,7 @@ def test_work_that_does_not_fit_is_split(device, gpu, monkeypatch, offset, basis
     monkeypatch.setattr(gpu.device, "capacity", held + 120_000)
     results = evaluate(device, data)
     split = cost_of(gpu, lambda: results.update(evaluate(device, data)))
-    assert split["launches"] >= 3 * whole["launches"]
+    assert split["launches"] > 2 * whole["launches"]
     assert split["waits"] == 1
     assert_same(results, evaluate("cpu", data))
 

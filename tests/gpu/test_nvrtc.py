@@ -8,7 +8,6 @@ import bayesops as bo
 from bayesops._gpu import nvrtc
 from bayesops._gpu.device import DeviceError
 from bayesops._gpu.source import Source
-from bayesops.ops.mixture.gpu import POOL_BYTES
 from bayesops.ops.rowwise import gpu as rowwise
 from bayesops.ops.rowwise.op import listing_of
 from tests.fuse.helpers import kernels_in
@@ -20,7 +19,8 @@ pytestmark = pytest.mark.slow
 PACKAGE = ROOT / "bayesops"
 MACROS = {
     "_gpu/linalg.cu": [{"TILE": 32}],
-    "ops/mixture/kernel.cu": [{"NOISE": n, "POOL_BYTES": POOL_BYTES} for n in range(3)],
+    "ops/mixture/kernels/likelihood.cu": [{"NOISE": n} for n in range(3)],
+    "ops/mixture/kernels/log_space.cu": [{"NOISE": n} for n in range(3)],
     "ops/rbf/kernel.cu": [{"POINTS": 4}],
     "ops/grid/kernel.cu": [
         {"DIMS": dims, "TAPS": taps} for dims, taps in [(2, 1), (2, 2), (2, 4), (3, 1), (3, 2)]

@@ -1,6 +1,5 @@
 """The launches of the mixture likelihood: all samples at once, unless memory is short."""
 
-import math
 from pathlib import Path
 from typing import Protocol
 
@@ -9,22 +8,23 @@ from numpy.typing import DTypeLike
 
 from bayesops._gpu import linalg
 from bayesops._gpu.device import FULL_CARD, GROUP, Array, Matrices, Product
-from bayesops._gpu.runtime import Runtime, ceil_div, groups_for
+from bayesops._gpu.runtime import Runtime, ceil_div
 from bayesops.ops.framework.on_device import Launches
 from bayesops.ops.framework.shapes import Axes
 from bayesops.ops.mixture.arguments import FEATURES, SAMPLES, SOURCES
 from bayesops.ops.mixture.gammas import data_terms
 from bayesops.ops.mixture.layout import INPUTS, MULTINOMIAL, NEGATIVE_BINOMIAL, PARAMETERS
 
-_SOURCE = Path(__file__).with_name("kernel.cu")
+_KERNELS = Path(__file__).with_name("kernels")
 _COUNT_KINDS = {np.dtype(name): kind for kind, name in enumerate(("f8", "f4", "i8", "i4"))}
-# As in kernel.cu: its phases, and the values of NOISE.
-_TOTALS, _SLOPES, _PULL_BACK = 1, 2, 4
+# As in kernels/common.h. A group has at most the 32 KiB of shared memory that every device offers.
 _NO_DISPERSION, _KNOWN_GAMMAS, _OWN_GAMMAS = range(3)
-POOL_BYTES = 29_696  # with the scratch for sums, inside the 32 KiB that every device has
-_PRODUCTS_ABOVE_RANK = 32  # beyond it, a matrix product is the faster way to the logits
-_NARROWEST_SPAN = 16  # with so many sources that fewer genes fit, all goes by logarithms
-_LARGEST_BLOCK = 64  # samples; a group takes them one after another, so more would idle the card
+_BLOCK = 32  # samples, which share each value that a group reads of the basis
+_MOST_RANK = 16  # of a basis whose strip fits beside a block; beyond it, `linalg` multiplies
+_MOST_SPAN = 2048  # genes of a tile: few enough for a thread to add up its share in float32
+_STRIP = 128  # genes that `exponentiate` takes at a time
+_ROW_STRIP = 4 * GROUP  # with fewer genes, `score_counts` would mostly be adding up its threads
+_TEAMS = GROUP // 32  # sums over tiles that one group makes
 _MOST_SCRATCH_BYTES = 2**30  # each chain has its own
 
 
@@ -73,147 +73,160 @@ def _run(op: _Options, gpu: Runtime, *arrays: Array) -> list[Array]:
 LAUNCHES = Launches(_run, {}, {SAMPLES: 3, SOURCES: 5, FEATURES: 1300}, _adapt_example)
 
 
+def _tiles(genes: int, groups_for_tile: int, unit: int) -> tuple[int, int]:
+    """The span of a tile, in whole units and as wide as still fills a card, and their number."""
+    units = min(genes * groups_for_tile // (FULL_CARD * unit), _MOST_SPAN // unit)
+    span = max(units, 1) * unit
+    return span, ceil_div(genes, span)
+
+
 class _Evaluation:
-    """The arrays of one call. See kernel.cu for what the scratch arrays hold."""
+    """The arrays of one call, under the names of the kernels' parameters, which explain them."""
 
     def __init__(self, op: _Options, gpu: Runtime, *arrays: Array) -> None:
         self.op, self.gpu, self.wanted = op, gpu, op.partials()
         self.inputs = inputs = dict(zip((*INPUTS, "cotangent"), arrays, strict=False))
-        self.latents, self.basis = inputs["latents"], inputs["basis"]
         self.samples, self.sources = inputs["weights"].shape
         self.genes, self.real = inputs["counts"].shape[1], inputs["weights"].dtype
-        self.exposure = None if op.noise == MULTINOMIAL else inputs["exposure"]
-        self.mask = inputs["mask"] if op.is_masked else None
-        self.renormalises = op.is_masked and (op.noise == MULTINOMIAL or op.log_jacobian)
-        noise = _NO_DISPERSION
+        self.noise = _NO_DISPERSION
         if op.noise == NEGATIVE_BINOMIAL:
-            noise = _OWN_GAMMAS if op.needs_gammas() else _KNOWN_GAMMAS
-        self.kernels = gpu.kernels(_SOURCE, self.real, NOISE=noise, POOL_BYTES=POOL_BYTES)
+            self.noise = _OWN_GAMMAS if op.needs_gammas() else _KNOWN_GAMMAS
+        self.renormalises = op.is_masked and (op.noise == MULTINOMIAL or op.log_jacobian)
 
-        rank = self.basis.shape[1]
-        self.by_products = rank > _PRODUCTS_ABOVE_RANK
-        self.rank = 0 if self.by_products else rank
-        # Of a source's moments: its plain sum, and one for each row of the basis.
-        self.columns = 1 + self.rank * ("latents" in self.wanted)
-        # The partials that are products with the logits' cotangents.
-        factors = ("latents", "basis") if self.by_products else ("basis",) if rank else ()
+        self.rank = rank = inputs["basis"].shape[1]
+        self.tiled_rank = rank if rank <= _MOST_RANK else 0
+        # The partials that `linalg` makes from the logits' cotangents.
+        factors = ("basis",) if self.tiled_rank else ("latents", "basis") if rank else ()
         self.from_logits = [name for name in factors if name in self.wanted]
-        self._cut_up(rows_of_genes=self.sources + 1 + op.needs_gammas())
-        self._allocate()
+        self.tiles_latents = bool(self.tiled_rank) and "latents" in self.wanted
+        self.pulls_back = bool(self.from_logits) or self.tiles_latents or "offset" in self.wanted
+        # If not, one sample's exponentials and sums serve for all.
+        self.samples_differ = bool(rank) or op.offset_ndim == 3 or self.renormalises
 
-    def _cut_up(self, rows_of_genes: int) -> None:
-        """Choose the `span` of genes and the `block` of samples that a group takes."""
-        fitting = (POOL_BYTES // self.real.itemsize - 2 * self.sources) // rows_of_genes
-        self.fits_pool = fitting >= _NARROWEST_SPAN and self.sources * self.genes > 0
-        if not self.fits_pool or self.genes <= fitting:
-            self.span = max(self.genes, 1)
-        else:
-            filling = max(self.samples * self.genes // FULL_CARD // GROUP, 1) * GROUP
-            self.span = min(fitting - fitting % _NARROWEST_SPAN, filling, 4 * GROUP)
-        self.tiles = max(ceil_div(self.genes, self.span), 1)
-        # A block's sums for the offset should move fewer bytes than its counts do.
-        least = math.ceil(1.5 * self.sources) if "offset" in self.wanted else 1
-        filling = self.samples * self.tiles // FULL_CARD
-        self.block = max(min(max(filling, least), _LARGEST_BLOCK), 1)
+        groups_for_tile = ceil_div(self.samples, _BLOCK) * self.sources
+        self.span, self.tiles = _tiles(self.genes, groups_for_tile, _STRIP)
+        self.row_span, self.row_tiles = _tiles(self.genes, self.samples, _ROW_STRIP)
+        self._allocate_outputs()
+        self._allocate_scratch()
 
-    def _allocate(self) -> None:
-        gpu, op, wanted, sources, genes = self.gpu, self.op, self.wanted, self.sources, self.genes
+    def _allocate_outputs(self) -> None:
+        gpu, op = self.gpu, self.op
         new = gpu.empty if self.samples else lambda shape, dtype: linalg.zeros(gpu, shape, dtype)
         self.logp = gpu.empty((self.samples,), self.real)
-        # The kernels sum these two in float64, by the block or into a sample's own row.
-        is_own = {"offset": op.offset_ndim == 3, "dispersion": op.dispersion_ndim == 2}
+        is_shared = {"offset": op.offset_ndim < 3, "dispersion": op.dispersion_ndim != 2}
+        self.over_samples = [name for name in is_shared if name in self.wanted and is_shared[name]]
+        in_float64 = {"offset", *self.over_samples}  # they are added to, by batch or by kernel
         self.partials = {
-            name: new(self.inputs[name].shape, "f8" if name in is_own else self.real)
-            for name in wanted
+            name: new(self.inputs[name].shape, "f8" if name in in_float64 else self.real)
+            for name in self.wanted
         }
-        self.by_blocks = [name for name in is_own if name in wanted and not is_own[name]]
 
-        moments = self.tiles * sources * self.columns
+    def _allocate_scratch(self) -> None:
+        gpu, real, sources, genes = self.gpu, self.real, self.sources, self.genes
+        parts = sources * self.tiles
         per_sample: dict[str, tuple[int, DTypeLike]] = {
-            "totals": (moments, "f8"),
-            "dots": (moments * bool(wanted), "f8"),
-            "kept_totals": (self.tiles * sources * self.renormalises, "f8"),
-            "sums": (2 * self.tiles, "f8"),
-            "troubled": (1, "i8"),
-            "logits": (sources * genes * bool(self.by_products or self.from_logits), self.real),
+            "powers": (sources * genes * self.samples_differ, real),
+            "total_parts": (parts, "f8"),
+            "kept_parts": (parts * self.renormalises, "f8"),
+            "gains": (sources, real),
+            "divisors": (sources, real),
+            "kept_shares": (sources * self.renormalises, real),
+            "by_mixture": (genes * self.pulls_back, real),
+            "by_dispersion": (genes * ("dispersion" in self.over_samples), real),
+            "logp_parts": (self.row_tiles, "f8"),
+            "exposure_parts": (self.row_tiles * ("exposure" in self.wanted), "f8"),
+            "dot_parts": (sources * self.row_tiles * bool(self.wanted), "f8"),
+            "slopes": (sources * self.pulls_back, real),
+            "troubled": (bool(sources * genes), "i8"),
+            "latent_parts": (parts * self.tiled_rank * self.tiles_latents, "f8"),
         }
         per_block = {
-            "offset": sources * genes * ("offset" in self.by_blocks),
-            "dispersion": genes * ("dispersion" in self.by_blocks),
+            "by_offset": sources * genes * ("offset" in self.over_samples),
             "work": 3 * (sources + genes),
         }
-        sizes = [n * np.dtype(dtype).itemsize * self.block for n, dtype in per_sample.values()]
-        sizes += [8 * n for n in per_block.values()]
+        sizes = [n * np.dtype(dtype).itemsize for n, dtype in per_sample.values()]
+        sizes += [ceil_div(8 * n, _BLOCK) for n in per_block.values()]
         # Half of the memory is left for the products and sums that follow.
-        blocks = min(gpu.memory.spare() // 2, _MOST_SCRATCH_BYTES) // sum(sizes)
-        blocks = min(blocks, gpu.device.largest_buffer // max(sizes))
-        blocks = max(min(blocks, ceil_div(self.samples, self.block)), 1)
-        self.most_samples = rows = blocks * self.block
+        rows = int(min(gpu.memory.spare() // 2, _MOST_SCRATCH_BYTES) / max(sum(sizes), 1))
+        rows = min(rows, int(gpu.device.largest_buffer / max(*sizes, 1)))
+        self.most_samples = rows = max(min(rows - rows % _BLOCK or rows, self.samples), 1)
+        blocks = ceil_div(rows, _BLOCK)
         self.scratch = {name: gpu.empty((rows, n), kind) for name, (n, kind) in per_sample.items()}
         self.scratch |= {name: gpu.empty((blocks, n), "f8") for name, n in per_block.items()}
+        if not self.samples_differ:
+            self.scratch["powers"] = gpu.empty((1, sources * genes), real)
 
-    def _shared_arguments(self, first: int, samples: int) -> tuple[Array | int | None, ...]:
-        """What `likelihood` and `in_log_space` both begin with."""
+    def _arguments(self, first: int, samples: int) -> dict[str, Array | int | None]:
         op, inputs, sources, genes = self.op, self.inputs, self.sources, self.genes
-        return (
-            *(inputs[name] for name in ("weights", "offset", "latents", "basis")),
-            self.scratch["logits"] if self.by_products else None,
-            *(inputs["dispersion"], self.exposure, inputs["counts"], self.mask, inputs["terms"]),
-            inputs["cotangent"] if self.wanted else None,
-            *map(self._sums_for, ("offset", "dispersion")),
-            self.scratch["logits"] if self.from_logits else None,
-            *(first, samples, self.block, sources, genes, self.rank),
-            # Steps are zero along an axis that an input does not have.
-            *(sources * genes * (op.offset_ndim > 2), genes * (op.offset_ndim > 1)),
-            self.rank * genes * (op.basis_ndim == 3),
-            *(genes * (op.dispersion_ndim == 2), bool(op.dispersion_ndim)),
-            *(_COUNT_KINDS[inputs["counts"].dtype], op.log_jacobian, op.takes_profiles),
-            *(op.normalize, self.columns),
-        )
-
-    def _sums_for(self, name: str) -> Array | None:
-        return self.scratch[name] if name in self.by_blocks else self.partials.get(name)
+        partials = {
+            f"by_{name}": self.partials.get(name)
+            for name in PARAMETERS
+            if name not in self.over_samples
+        }
+        arrays = {
+            "offset": None if op.takes_profiles else inputs["offset"],
+            "profiles": inputs["offset"] if op.takes_profiles else None,
+            "exposure": None if op.noise == MULTINOMIAL else inputs["exposure"],
+            "mask": inputs["mask"] if op.is_masked else None,
+            "cotangent": inputs["cotangent"] if self.wanted else None,
+            "by_logits": self.scratch["powers"] if self.from_logits else None,
+            "out": self.logp,
+        }
+        numbers = {
+            "first": first,
+            "samples": samples,
+            "distinct_samples": samples if self.samples_differ else 1,
+            "sources": sources,
+            "genes": genes,
+            "rank": self.rank,
+            "tiled_rank": self.tiled_rank,
+            "has_products": self.rank > self.tiled_rank,
+            "powers_sample": sources * genes * self.samples_differ,
+            "offset_sample": sources * genes * (op.offset_ndim > 2),
+            "offset_source": genes * (op.offset_ndim > 1),
+            "basis_source": self.rank * genes * (op.basis_ndim == 3),
+            "dispersion_sample": genes * (op.dispersion_ndim == 2),
+            "dispersion_gene": bool(op.dispersion_ndim),
+            "count_kind": _COUNT_KINDS[inputs["counts"].dtype],
+            "log_jacobian": op.log_jacobian,
+            "normalize": op.normalize,
+            "span": self.span,
+            "tiles": self.tiles,
+            "row_span": self.row_span,
+            "row_tiles": self.row_tiles,
+        }
+        return {**inputs, **self.scratch, **partials, **arrays, **numbers}
 
     def run(self, first: int, samples: int) -> None:
-        kernels, scratch, inputs = self.kernels, self.scratch, self.inputs
-        shared, blocks = self._shared_arguments(first, samples), ceil_div(samples, self.block)
-        moments = [scratch[name] for name in ("totals", "dots", "sums")]
-        results = [self.logp, *map(self.partials.get, ("weights", "latents", "exposure"))]
-        troubled = scratch["troubled"] if self.fits_pool else None
-        kept_totals = scratch["kept_totals"] if self.renormalises else None
+        arguments, blocks = self._arguments(first, samples), ceil_div(samples, _BLOCK)
 
-        def launch(phases: int) -> None:
-            own = (troubled, kept_totals, *moments, self.span, self.tiles, phases)
-            kernels.likelihood(blocks * self.tiles, *shared, *own)
+        def launch(file: str, kernel: str, groups: int, **macros: int) -> None:
+            kernels = self.gpu.kernels(_KERNELS / f"{file}.cu", self.real, **macros)
+            kernels.launch_by_name(kernel, groups, arguments)
 
-        if self.by_products:
-            self._multiply("logits", first, samples)
-        if self.fits_pool:
-            for phases in (
-                (_TOTALS, _SLOPES) if self.tiles > 1 else (_TOTALS | _SLOPES | _PULL_BACK,)
-            ):
-                launch(phases)
-            kernels.finish(
-                groups_for(samples * self.sources * self.columns),
-                *(inputs["weights"], self.exposure, inputs["terms"], inputs.get("cotangent")),
-                *(*moments, troubled, *results, first, samples, self.sources, self.columns),
-                *(self.tiles, self.op.log_jacobian, self.op.is_masked, self.op.normalize),
-            )
-            if self.tiles > 1 and (self.from_logits or {"offset", "dispersion"} & {*self.wanted}):
-                launch(_PULL_BACK)
-        else:
-            for name in ("offset", "dispersion"):
-                if (sums := self._sums_for(name)) and (name in self.by_blocks or first == 0):
-                    linalg.clear(self.gpu, sums)
-        kernels.in_log_space(blocks, *shared, troubled, scratch["work"], *results)
+        if self.sources * self.genes:
+            parts, teams = self.sources * self.tiles, ceil_div(samples * self.sources, _TEAMS)
+            if self.rank > self.tiled_rank:
+                self._multiply("logits", first, samples)
+            launch("exponentials", "exponentiate", (blocks if self.samples_differ else 1) * parts)
+            launch("exponentials", "find_gains", teams)
+            launch("likelihood", "score_counts", samples * self.row_tiles, NOISE=self.noise)
+            launch("likelihood", "find_slopes", teams, NOISE=self.noise)
+            if self.pulls_back:
+                launch("pull_back", "pull_back", blocks * parts)
+            if self.tiles_latents:
+                latents = samples * self.sources * self.rank
+                launch("pull_back", "sum_latents", ceil_div(latents, _TEAMS))
+        launch("log_space", "in_log_space", blocks, NOISE=self.noise)
 
         for name in self.from_logits:
             self._multiply(name, first, samples)
-        for name in self.by_blocks:
-            terms, out = scratch[name], self.partials[name]
+        for name in self.over_samples:
+            terms, out = self.scratch[f"by_{name}"], self.partials[name]
             if out.size:
-                shape = (1, blocks * terms.shape[1] // out.size, out.size)
-                linalg.sum_rows(self.gpu, Array(terms.buffer, shape, terms.dtype), out, first > 0)
+                rows = (blocks if name == "offset" else samples) * terms.shape[1] // out.size
+                folded = Array(terms.buffer, (1, rows, out.size), terms.dtype)
+                linalg.sum_rows(self.gpu, folded, out, first > 0)
 
     def outputs(self) -> list[Array]:
         partials = [
@@ -228,12 +241,12 @@ class _Evaluation:
 
     def _multiply(self, target: str, first: int, samples: int) -> None:
         """logits = latents @ basis, or the partial of either factor."""
-        (bases, rank, genes), sources = self.basis.shape, self.sources
+        (bases, rank, genes), sources = self.inputs["basis"].shape, self.sources
         # With a basis for each source, a source's rows lie `bases` apart.
         rows = samples * sources // max(bases, 1)
-        logits = Matrices(self.scratch["logits"], bases * genes, 1, genes)
-        latents = Matrices(self.latents, bases * rank, 1, rank, first * sources * rank)
-        basis = Matrices(self.basis, genes, 1, rank * genes)
+        logits = Matrices(self.scratch["powers"], bases * genes, 1, genes)
+        latents = Matrices(self.inputs["latents"], bases * rank, 1, rank, first * sources * rank)
+        basis = Matrices(self.inputs["basis"], genes, 1, rank * genes)
         if target == "logits":
             product = Product(latents, basis, logits, rows, genes, rank, bases)
         elif target == "latents":

@@ -28,7 +28,7 @@ def test_the_driver_sees_a_lean_step(device):
     parameters = 256 + data["latents"].nbytes  # the weights, padded
     assert driver_calls(lambda: step(data["weights"][::-1], -data["latents"])) == {
         "graphs": 1,
-        "launches": 3,
+        "launches": 7,
         "waits": 1,
         "bytes uploaded": parameters,
         "bytes downloaded": 256 + 512 + 6 * 8,
