@@ -38,6 +38,9 @@ typedef long long i64;
 FUNCTION void add_atomically(double* total, double term) { atomicAdd(total, term); }
 #endif
 
+// A loop or branch that holds a SYNC() must end with one, and nothing may jump over one. Otherwise
+// PoCL's compiler lets thread 0 decide the last test in it for all threads, which overruns arrays.
+
 // How many groups a CUDA multiprocessor must have registers for. Left to choose, the assembler
 // spills registers to fit more.
 #define RESIDENT_GROUPS 1

@@ -12,11 +12,9 @@ from tests.gpu import standin
 
 ROOT = Path(__file__).parents[2]
 TOOLS = ROOT / ".cache" / "gpu-tools"
-POCL = {
-    "OCL_ICD_VENDORS": str(TOOLS / "conda/etc/OpenCL/vendors"),
-    "POCL_WORK_GROUP_METHOD": "cbs",
-    "POCL_CPU_MAX_CU_COUNT": "1",
-}
+NVDISASM = TOOLS / "nvdisasm/nvidia/cu13/bin/nvdisasm"
+NVRTC_12 = TOOLS / "nvrtc12"
+POCL = {"OCL_ICD_VENDORS": str(TOOLS / "conda/etc/OpenCL/vendors")}
 OCLGRIND = {
     "OCL_ICD_VENDORS": str(TOOLS / "oclgrind/vendors"),
     "OCLGRIND_DATA_RACES": "1",
@@ -38,10 +36,10 @@ def standin_environment(folder, cache, libraries=True):
     }
 
 
-def need(layer, *modules, installed=True):
+def need(layer, *modules, installed=TOOLS / "installed"):
     """Skip a layer whose tools are missing, except in CI, where every layer must run."""
     missing = [name for name in modules if not find_spec(name)]
-    if missing or (installed and not (TOOLS / "installed").exists()):
+    if missing or (installed and not installed.exists()):
         reason = f"the {layer} tests need their tools: run .ci/gpu-tools"
         if os.environ.get("CI", "").lower() in ("1", "true"):
             pytest.fail(reason, pytrace=False)

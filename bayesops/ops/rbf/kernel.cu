@@ -56,7 +56,9 @@ KERNEL pull_back(GLOBAL const real* x, GLOBAL const real* weights, GLOBAL const 
             spread = group_sum(scratch, spread);
             if (THREAD == 0 && by_sigma) by_sigma[GROUP_INDEX * nodes + j] = spread;
             spread = 0;
+            SYNC();
         }
+        SYNC();
     }
 #pragma unroll
     for (int p = 0; p < POINTS; p++)

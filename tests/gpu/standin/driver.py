@@ -26,6 +26,7 @@ _MESSAGES = {
     ILLEGAL_ADDRESS: b"an illegal memory access was encountered",
 }
 _CONTEXT, _SPACING = 0xC0DE, 1 << 36
+_MARGIN = 4096  # bytes after each allocation, which no kernel may write to
 
 
 Card = SimpleNamespace(
@@ -50,6 +51,12 @@ _running = threading.RLock()
 class Work(NamedTuple):
     submit: Callable  # called each time it joins a queue, and returns what is to run
     cost: dict
+
+
+class Allocation(NamedTuple):
+    content: np.ndarray
+    margin: np.ndarray
+    parts: dict  # PoCL's buffers, by where they start
 
 
 def _stack():
@@ -166,7 +173,7 @@ def cuDeviceComputeCapability(major, minor, card):
 
 
 def _free_memory():
-    return Card.memory - sum(content.size for content, _ in Card.buffers.copy().values())
+    return Card.memory - sum(block.content.size for block in Card.buffers.copy().values())
 
 
 @entry("pp")
@@ -182,11 +189,12 @@ def cuMemAlloc_v2(out, size):
     require(size, INVALID_VALUE)
     require(size <= _free_memory(), OUT_OF_MEMORY)
     cl, context, _ = _pocl()
-    padded = np.full(size + 256, 0xFF, np.uint8)
-    content = padded[-padded.ctypes.data % 256 :][:size]
+    padded = np.full(256 + size + _MARGIN, 0xFF, np.uint8)
+    content, margin = np.split(padded[-padded.ctypes.data % 256 :], [size])
+    margin[:] = 0x5A  # not NaN, which a stray `+=` would leave as it is
     block = next(Card.handles)
     buffer = cl.Buffer(context, cl.mem_flags.USE_HOST_PTR, hostbuf=content)
-    Card.buffers[block] = content, {0: buffer}
+    Card.buffers[block] = Allocation(content, margin, {0: buffer})
     Card.calls["allocations"] += 1
     store(out, c_uint64, block * _SPACING)
 
@@ -308,7 +316,7 @@ def _buffer_at(pointer):
         return None
     block, start = divmod(pointer, _SPACING)
     require(block in Card.buffers and start < Card.buffers[block][0].size, ILLEGAL_ADDRESS)
-    content, parts = Card.buffers[block]
+    content, _, parts = Card.buffers[block]
     if start not in parts:
         parts[start] = parts[0].get_sub_region(start, content.size - start)
     return parts[start]
@@ -331,13 +339,15 @@ def cuLaunchKernel(function, *configuration):
         if Card.launches_until_fault is not None:
             Card.launches_until_fault -= 1
             require(Card.launches_until_fault > 0, ILLEGAL_ADDRESS)
-        cl, _, queue = _pocl()
+        (cl, _, queue), margins = _pocl(), []
         for index, ((offset, size), is_pointer) in enumerate(layout):
             value = packed[offset : offset + size]
             if is_pointer:
-                value = _buffer_at(int.from_bytes(value, "little"))
+                value = _buffer_at(pointer := int.from_bytes(value, "little"))
+                margins += [Card.buffers[pointer // _SPACING].margin] if pointer else []
             kernel.set_arg(index, value)
         threads = [g * b for g, b in zip(grid, block, strict=True)]
         cl.enqueue_nd_range_kernel(queue, kernel, threads, block).wait()
+        require(all((margin == 0x5A).all() for margin in margins), ILLEGAL_ADDRESS)
 
     enqueue(stream, launch)
