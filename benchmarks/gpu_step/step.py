@@ -1,12 +1,10 @@
 """One step, as `deconvolve` has it: four sources, and a fixed dispersion for each count.
 
-`time` prints the host's milliseconds on a stand-in driver that does nothing.
-`once GENES GRADIENT...` prints STEP, and then takes one under OpenCL.
+Run as a script, it prints the host's milliseconds on a stand-in driver that does nothing.
 """
 
 import ctypes
 import itertools
-import sys
 from collections.abc import Callable, Sequence
 
 from benchmarks.harness import best_times, one_core  # isort: skip
@@ -88,11 +86,4 @@ def print_host_times() -> None:
 
 
 if __name__ == "__main__":
-    if sys.argv[1] == "time":
-        print_host_times()
-    else:
-        with pytensor.config.change_flags(linker="py"):
-            once = compile_step((2, int(sys.argv[2]), 2), "opencl", sys.argv[3:])
-            once()
-        print("STEP", flush=True)
-        once()
+    print_host_times()

@@ -15,7 +15,7 @@ from . import scratch
 from .log import Log
 
 PYTHON = sys.executable
-LAYERS_WITHOUT_A_CARD = ("test_cuda.py", "test_oclgrind.py", "standin")
+LAYERS_WITHOUT_A_CARD = ("test_counting.py", "test_cuda.py", "test_oclgrind.py", "standin")
 _SANITIZER_TOOLS = ("memcheck", "initcheck", "synccheck", "racecheck")
 _MOST_WORKERS = 16
 
