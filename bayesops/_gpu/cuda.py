@@ -1,6 +1,8 @@
 """The CUDA adapter, through PyCUDA. Nothing that it uses calls nvcc."""
 
 import os
+import weakref
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
@@ -85,6 +87,7 @@ class _Queue:
             for library in (self.cublas, self.cufft):
                 if library:
                     library.close()
+        del self.stream  # PyCUDA destroys it now, while the context is active
 
 
 class CudaDevice(Device):
@@ -95,6 +98,7 @@ class CudaDevice(Device):
         nvrtc.require_support(self._architecture)
         # The primary context is the one that cuBLAS, cuFFT, PyTorch and JAX use too.
         self._context = card.retain_primary_context()
+        self._unused_host_memory: deque[driver.PagelockedHostAllocation] = deque()
         with self.activated():
             queue = _Queue(self._context)
             self._stream = queue.stream
@@ -111,6 +115,8 @@ class CudaDevice(Device):
         self._context.push()
         try:
             yield
+            while self._unused_host_memory:
+                self._unused_host_memory.popleft().free()
         finally:
             driver.Context.pop()
 
@@ -121,7 +127,12 @@ class CudaDevice(Device):
             raise MemoryError from error
 
     def allocate_host(self, nbytes: int) -> np.ndarray:
-        return driver.pagelocked_empty(nbytes, np.uint8)
+        # Its last view may go on a sampler's thread, outside the context, where PyCUDA would leak
+        # it. So `activated` frees it. The memoryview makes NumPy's views hold `array` itself.
+        owner = driver.pagelocked_empty(nbytes, np.uint8)
+        array = np.asarray(memoryview(owner))
+        weakref.finalize(array, self._unused_host_memory.append, owner.base).atexit = False
+        return array
 
     def write(self, buffer: Buffer, source: np.ndarray) -> None:
         # The driver has taken its own copy of memory that is not page-locked when this returns.

@@ -80,9 +80,11 @@ class CuBLAS:
         if self._handle:
             self._bindings.destroy(self._handle)
 
-    def multiply(self, product: Product) -> None:
+    def multiply(self, product: Product, workspace: Array) -> None:
         """Row-major `left @ right` is column-major `right.T @ left.T`."""
         self.start()
+        # Without one, cuBLAS would record allocations of its own in a graph.
+        self._bindings.set_workspace(self._handle, workspace.address, workspace.nbytes)
         rows, columns, depth = product.rows, product.columns, product.depth
         right_operation, *right = _transpose_of(product.right, depth, columns)
         left_operation, *left = _transpose_of(product.left, rows, depth)

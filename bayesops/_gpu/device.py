@@ -88,7 +88,7 @@ class Product(NamedTuple):
 
 
 class MatmulLibrary(Protocol):
-    def multiply(self, product: Product) -> None: ...
+    def multiply(self, product: Product, workspace: Array) -> None: ...
 
 
 class FFTLibrary(Protocol):

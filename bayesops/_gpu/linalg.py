@@ -96,7 +96,7 @@ def multiply(gpu: Runtime, product: Product) -> None:
     # The library may give a tiny output to a few groups, however long its sums are.
     is_long_sum = max(product.rows, product.columns) <= _TILE and product.depth >= _LONG_SUM
     if gpu.device.matmul_library and product.depth and not is_long_sum:
-        gpu.device.matmul_library.multiply(product)
+        gpu.device.matmul_library.multiply(product, gpu.memory.workspace())
         gpu.totals["launches"] += 1
     else:
         multiply_by_tiles(gpu, product)

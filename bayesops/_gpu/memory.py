@@ -13,6 +13,7 @@ from bayesops._gpu.device import Array, Buffer, Device, DeviceError
 
 _MOST_IDLE_BUFFERS = 128
 _MOST_RESIDENTS = 128
+_LEAST_WORKSPACE, _FULL_WORKSPACE = 2**14, 2**25  # bytes that cuBLAS needs, and that it advises
 
 
 class Origin(NamedTuple):
@@ -58,6 +59,7 @@ class Memory:
         self._held = 0
         self._lent: list[Array] = []
         self._inputs: dict[Hashable, _Resident] = {}
+        self._workspace: Array | None = None
 
     def spare(self) -> int:
         """The most that the call in progress could still allocate."""
@@ -68,6 +70,13 @@ class Memory:
         array = self._give_buffer(Array(None, shape, np.dtype(dtype)))
         self._lent.append(array)
         return array
+
+    def workspace(self) -> Array:
+        """Scratch for a library, which all its work in one call shares."""
+        if self._workspace is None:
+            nbytes = min(max(self.spare() // 8, _LEAST_WORKSPACE), _FULL_WORKSPACE)
+            self._workspace = self.empty((nbytes,), np.uint8)
+        return self._workspace
 
     def upload(self, values: np.ndarray, origin: Origin) -> Array:
         """The values on the device. They are sent only if it does not hold them already.
@@ -132,7 +141,7 @@ class Memory:
             self._residents |= self._inputs
         else:
             self._idle += (resident.array for resident in self._inputs.values())
-        self._held, self._lent, self._inputs = 0, [], {}
+        self._held, self._lent, self._inputs, self._workspace = 0, [], {}, None
         while len(self._residents) > _MOST_RESIDENTS:
             self._retire_oldest_resident()
         while len(self._idle) > _MOST_IDLE_BUFFERS:

@@ -61,6 +61,9 @@ class _ReplayingMemory:
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
         return self._call(self._memory.empty, shape, dtype)
 
+    def workspace(self) -> Array:
+        return self._call(self._memory.workspace)
+
     def upload(self, values: np.ndarray, origin: Origin) -> Array:
         return self._call(self._memory.upload, values, origin)
 

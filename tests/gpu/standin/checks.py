@@ -2,17 +2,22 @@
 
 import threading
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pymc as pm
+import pytensor
+import pytensor.tensor as pt
 import pytest
 
+import bayesops as bo
 from bayesops._gpu import fft, linalg
 from bayesops._gpu.device import DeviceError
 from tests.gpu.standin.driver import Card
 from tests.gpu.test_linkers import MODES, step_function
 from tests.gpu.test_sampling import SHORT, two_sources
 from tests.mixture.reference import problem
+from tests.ops.driver import PYTHON
 
 
 def driver_calls(action):
@@ -49,6 +54,32 @@ def test_chains_wait_on_their_own_streams_at_once(device, monkeypatch):
     with two_sources(device):
         pm.sample(chains=2, cores=2, **SHORT)
     assert len(streams) == 2
+
+
+def test_new_shapes_on_other_threads_leave_nothing_behind(device, recwarn):
+    counts, weights, live = pytensor.shared(np.ones((1, 5))), pt.matrix(), []
+    logp = bo.ops.mixture_logp(counts, weights, np.zeros((2, 5)), device=device)
+    step = pytensor.function([weights], logp, mode=PYTHON)
+    for samples in range(2, 12):
+        counts.set_value(np.ones((samples, 5)))
+        with ThreadPoolExecutor(1) as chain:
+            chain.submit(step, np.full((samples, 2), 0.5)).result()
+        live.append((len(Card.page_locked), [*Card.objects.values()].count("stream")))
+    # A run's buffers are freed at the next use of the device after the one that replaces them.
+    assert live[1:] == live[1:2] * 9
+    assert not [warning for warning in recwarn if "out-of-thread" in str(warning.message)]
+
+
+def test_cublas_is_recorded_only_with_a_workspace(device, gpu, monkeypatch):
+    theta = pt.tensor3()
+    grid = pytensor.function(
+        [theta], bo.ops.affine_grid(theta, (7, 1, 2, 2), device=device), PYTHON
+    )
+    with monkeypatch.context() as patch:
+        patch.setattr(gpu.device.matmul_library._bindings, "set_workspace", lambda *_: None)
+        with pytest.raises(DeviceError, match="ALLOC_FAILED"):
+            grid(np.zeros((7, 2, 3)))
+    assert driver_calls(lambda: grid(np.zeros((7, 2, 3))))["cublas"]
 
 
 @pytest.mark.parametrize("copy", ["write", "read"])

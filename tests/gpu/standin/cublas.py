@@ -9,13 +9,14 @@ from numpy.lib.stride_tricks import as_strided
 from tests.gpu.standin import Status, entry, require
 from tests.gpu.standin.driver import ILLEGAL_ADDRESS, Card, check_context, enqueue, new_handle, view
 
-NOT_INITIALIZED, INVALID_VALUE, EXECUTION_FAILED = 1, 7, 13
+NOT_INITIALIZED, ALLOC_FAILED, INVALID_VALUE, EXECUTION_FAILED = 1, 3, 7, 13
+LEAST_WORKSPACE = 2**14
 
 
 @entry("p")
 def cublasCreate_v2(out):
     check_context()
-    new_handle(out, ctypes.c_uint64, {"stream": 0})
+    new_handle(out, ctypes.c_uint64, {"stream": 0, "workspace": None})
 
 
 @entry("p")
@@ -25,7 +26,13 @@ def cublasDestroy_v2(handle):
 
 @entry("pp")
 def cublasSetStream_v2(handle, stream):
-    Card.objects[handle]["stream"] = stream
+    Card.objects[handle].update(stream=stream, workspace=None)
+
+
+@entry("ppp")
+def cublasSetWorkspace_v2(handle, address, size):
+    require(address % 256 == 0, INVALID_VALUE)
+    Card.objects[handle]["workspace"] = address, size
 
 
 def _matrix(address, dtype, rows, columns, leading):
@@ -44,9 +51,16 @@ def _gemm(scalar, handle, transa, transb, m, n, k, alpha, *rest):
     require(ldc >= max(1, m), INVALID_VALUE)
     alpha, beta = scalar.from_address(alpha).value, scalar.from_address(beta).value
     dtype, size = np.dtype(scalar), ctypes.sizeof(scalar)
+    stream, workspace = map(Card.objects[handle].get, ("stream", "workspace"))
+    # With no workspace the real one records nodes that allocate, which these graphs do not have.
+    require(
+        workspace[1] >= LEAST_WORKSPACE if workspace else stream not in Card.captures, ALLOC_FAILED
+    )
 
     def multiply():
-        require(handle in Card.objects, ILLEGAL_ADDRESS)  # its workspace has gone
+        require(handle in Card.objects, ILLEGAL_ADDRESS)  # destroyed while in use
+        if workspace:
+            view(*workspace)[:LEAST_WORKSPACE] = 0xFF
         for i in range(batch):
             left = _matrix(a + i * stride_a * size, dtype, *shape_a, lda)
             right = _matrix(b + i * stride_b * size, dtype, *shape_b, ldb)
@@ -56,7 +70,7 @@ def _gemm(scalar, handle, transa, transb, m, n, k, alpha, *rest):
                 out[:] = product + beta * out if beta else product  # C is not read if beta is 0
 
     try:
-        enqueue(Card.objects[handle]["stream"], multiply, "cublas")
+        enqueue(stream, multiply, "cublas")
     except Status:
         raise Status(EXECUTION_FAILED) from None
 
