@@ -21,7 +21,8 @@ from bayesops.ops.framework.base import FusedOp
 from bayesops.ops.framework.device import resolve_device
 
 _PACKAGES = ("pymc", "pytensor", "nutpie", "numba", "numpy", "scipy", "jax", "pyopencl", "pycuda")
-_CUDA_PACKAGES = ("cuda-bindings", "nvidia-cuda-nvrtc", "nvmath-python")
+_CUDA_PACKAGES = ("cuda-bindings", "nvidia-cuda-nvrtc", "nvidia-cuda-nvrtc-cu12", "nvmath-python")
+_LIBRARIES_HINT = ' (the extra "cuda-libraries" or "cuda12-libraries" is faster)'
 _VECTOR_FEATURES = ("sse4.2", "avx", "avx2", "fma", "avx512f", "neon", "sve")
 
 
@@ -87,7 +88,7 @@ def _check_device(name: str, description: str) -> bool:
         return not name.startswith("cuda")
     _line("memory", f"{device.capacity / 1e9:.1f} GB")
     _line("steps", "CUDA graphs" if device.records_graphs else "plain launches, from Python")
-    hint = ' (the "cuda-libraries" extra is faster)' if name.startswith("cuda") else ""
+    hint = _LIBRARIES_HINT if name.startswith("cuda") else ""
     _line("matrix products", "cuBLAS" if device.matmul_library else f"own kernels{hint}")
     _line("Fourier transforms", "cuFFT" if device.fft_library else f"own kernels{hint}")
     print("  Largest relative gap to the CPU, in float32 and float64 (the first run compiles):")

@@ -95,7 +95,7 @@ class CudaDevice(Device):
         self.records_graphs = _wants_graphs()
         self.description = _describe(card)
         self._architecture = _architecture(card)
-        nvrtc.require_support(self._architecture)
+        nvrtc.require_support(self._architecture, driver.get_driver_version())
         # The primary context is the one that cuBLAS, cuFFT, PyTorch and JAX use too.
         self._context = card.retain_primary_context()
         self._unused_host_memory: deque[driver.PagelockedHostAllocation] = deque()
@@ -145,15 +145,7 @@ class CudaDevice(Device):
         self._stream.synchronize()
 
     def compile(self, source: str) -> driver.Module:
-        cubin = nvrtc.cached_cubin(source, self._architecture)
-        try:
-            return driver.module_from_buffer(cubin)
-        except driver.Error as error:
-            raise DeviceError(
-                f"The driver, which is for CUDA {driver.get_driver_version() // 1000}, cannot load "
-                f"a compiled kernel ({error}). If NVRTC is of a later release, update the driver "
-                "or install the cuda-bindings and NVRTC packages that match it."
-            ) from error
+        return driver.module_from_buffer(nvrtc.cached_cubin(source, self._architecture))
 
     def launcher(
         self, program: driver.Module, name: str, scalar_types: Sequence[type | None]

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from tests.gpu.tools import need, run_python, standin_environment, succeeded
+from tests.gpu.tools import CUDA_12, need, run_python, standin_environment, succeeded, with_cuda_12
 
 pytestmark = [pytest.mark.slow, pytest.mark.starts_first]
 
@@ -91,6 +91,21 @@ def test_the_large_libraries_are_optional(environment_with):
     environment = environment_with(libraries=False)
     printed = succeeded(run_python("-c", hidden + WITHOUT_LIBRARIES, environment=environment))
     assert printed.strip() == "None None [4. 0. 0.]"
+
+
+ON_AN_OLDER_DRIVER = """
+from tests.gpu.standin.driver import Card
+Card.driver_version = 12040
+"""
+
+
+def test_a_driver_for_cuda_12_needs_its_extra_and_works_with_it(environment_with):
+    need("CUDA 12", installed=CUDA_12)
+    script, environment = ON_AN_OLDER_DRIVER + WITHOUT_LIBRARIES, environment_with(libraries=False)
+    message = run_python("-c", script, environment=environment).stderr
+    assert re.search(r"in get_runtime.*driver is for CUDA 12\.4.*\[cuda12\]", message, re.DOTALL)
+    printed = succeeded(run_python("-c", script, environment=with_cuda_12(environment)))
+    assert printed.endswith("[4. 0. 0.]\n")
 
 
 def test_a_driver_without_a_card_says_so(environment_with):

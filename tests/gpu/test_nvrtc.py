@@ -1,6 +1,8 @@
 """Every kernel compiles for NVIDIA's cards, and compiled code is kept."""
 
 import re
+import sys
+from contextlib import nullcontext
 
 import pytest
 
@@ -119,5 +121,33 @@ def test_a_cache_that_cannot_be_written_costs_only_time(compilations, tmp_path, 
 def test_errors_name_their_cause():
     with pytest.raises(DeviceError, match='"missing" is undefined'):
         nvrtc.compile_cubin(TINY.replace("1", "missing"), 90)
-    with pytest.raises(DeviceError, match=r"this card is sm_35.*an older CUDA"):
-        nvrtc.require_support(35)
+
+
+@pytest.mark.parametrize(
+    ("release", "architecture", "driver", "message"),
+    [
+        (13, 90, 13000, None),
+        (13, 90, 14010, None),
+        (12, 70, 12020, None),
+        (12, 70, 13000, None),
+        (13, 90, 12080, r"driver is for CUDA 12\.8.*NVRTC 13\.5.*uninstall.*\[cuda12\]"),
+        (13, 70, 13000, r"this card is sm_70.*uninstall.*\[cuda12\]"),
+        (12, 130, 13000, r"this card is sm_130.*\[cuda\]"),
+        (12, 130, 12090, "Upgrade the package nvidia-cuda-nvrtc-cu12"),
+        (12, 52, 12020, "needs sm_60 or later"),
+        (12, 80, 11080, r"CUDA 11\.8.*Update the driver"),
+    ],
+)
+def test_a_mismatch_names_its_remedy(monkeypatch, release, architecture, driver, message):
+    supported = [52, 60, 70] * (release == 12) + [75, 80, 90, 120]
+    answers = {"nvrtcVersion": [release, 5], "nvrtcGetSupportedArchs": [supported]}
+    monkeypatch.setattr(nvrtc, "_call", lambda function, hint=None: answers[function])
+    with pytest.raises(DeviceError, match=message) if message else nullcontext():
+        nvrtc.require_support(architecture, driver)
+
+
+@pytest.mark.parametrize(("driver", "extra"), [(12040, "cuda12"), (13000, "cuda")])
+def test_a_missing_nvrtc_names_the_extra_for_the_driver(monkeypatch, driver, extra):
+    monkeypatch.setitem(sys.modules, "cuda.bindings", None)
+    with pytest.raises(DeviceError, match=f'Install the "{extra}" extra'):
+        nvrtc.require_support(90, driver)

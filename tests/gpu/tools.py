@@ -13,7 +13,7 @@ from tests.gpu import standin
 ROOT = Path(__file__).parents[2]
 TOOLS = ROOT / ".cache" / "gpu-tools"
 NVDISASM = TOOLS / "nvdisasm/nvidia/cu13/bin/nvdisasm"
-NVRTC_12 = TOOLS / "nvrtc12"
+CUDA_12 = TOOLS / "nvrtc12"
 POCL = {"OCL_ICD_VENDORS": str(TOOLS / "conda/etc/OpenCL/vendors")}
 OCLGRIND = {
     "OCL_ICD_VENDORS": str(TOOLS / "oclgrind/vendors"),
@@ -33,6 +33,14 @@ def standin_environment(folder, cache, libraries=True):
         "PYTHONPATH": os.pathsep.join(map(str, (TOOLS / "pycuda", ROOT))),
         "BAYESOPS_CACHE_DIR": str(cache),
         "BAYESOPS_TEST_DEVICE": "cuda",
+    }
+
+
+def with_cuda_12(environment):
+    """The variables of a process that finds the packages of the `cuda12` extra first."""
+    return environment | {
+        "PYTHONPATH": os.pathsep.join([str(CUDA_12), environment.get("PYTHONPATH", str(ROOT))]),
+        "LD_PRELOAD": str(CUDA_12 / "nvidia/cuda_nvrtc/lib/libnvrtc.so.12"),
     }
 
 

@@ -31,6 +31,7 @@ _MARGIN = 4096  # bytes after each allocation, which no kernel may write to
 
 Card = SimpleNamespace(
     memory=2**31,
+    driver_version=13000,
     owner=None,  # the process that initialised the driver
     fault=0,  # as on a real card, an error in a kernel fails every later call
     launches_until_fault=None,
@@ -149,7 +150,7 @@ def cuGetErrorString(code, out):
     store(out, ctypes.c_char_p, _MESSAGES.setdefault(code, b"error %d" % code))
 
 
-entry("p", "cuDriverGetVersion")(lambda out: store(out, c_int, 13000))
+entry("p", "cuDriverGetVersion")(lambda out: store(out, c_int, Card.driver_version))
 entry("p", "cuDeviceGetCount")(lambda out: store(out, c_int, 1))
 entry("pi", "cuDeviceGet")(lambda out, ordinal: store(out, c_int, ordinal))
 entry("pii", "cuDeviceGetName")(lambda out, size, card: store(out, ctypes.c_char * 9, b"Stand-in"))
