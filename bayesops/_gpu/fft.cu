@@ -1,49 +1,51 @@
 // Fourier transforms of rows. A row holds real numbers (one part) or complex ones (two parts).
 
 // exp(2 pi i k / n)
-KERNEL fill_roots(GLOBAL double* roots, i64 n) {
+KERNEL fill_roots(GLOBAL real* roots, i64 n) {
     FOR_EACH(k, n) {
-        roots[2 * k] = cospi(2.0 * k / n);
-        roots[2 * k + 1] = sinpi(2.0 * k / n);
+        const real angle = (real)(2 * (2 * k > n ? k - n : k)) / n;  // a small one rounds least
+        roots[2 * k] = cospi(angle);
+        roots[2 * k + 1] = sinpi(angle);
     }
 }
 
 // One Stockham pass: join transforms of length `done` in sets of `radix`. A thread has one output.
-KERNEL butterfly(GLOBAL const real* source, GLOBAL real* out, GLOBAL const double* roots,
+KERNEL butterfly(GLOBAL const real* source, GLOBAL real* out, GLOBAL const real* roots,
                  i64 rows, i64 n, i64 done, i64 radix, double sign) {
     const i64 joined = done * radix, gap = n / radix, stride = n / joined;
     FOR_EACH(i, rows * n) {
         const i64 place = i % n, bin = place % joined;
         i64 at = i - place + place / joined * done + bin % done, turn = 0;
-        double re = 0, im = 0;
+        real re = 0, im = 0;
         for (i64 term = 0; term < radix; term++, at += gap) {
-            const double c = roots[2 * turn], s = sign * roots[2 * turn + 1];
+            const real c = roots[2 * turn], s = (real)sign * roots[2 * turn + 1];
             re += source[2 * at] * c - source[2 * at + 1] * s;
             im += source[2 * at] * s + source[2 * at + 1] * c;
             turn += bin * stride;
             if (turn >= n) turn -= n;
         }
-        out[2 * i] = (real)re;
-        out[2 * i + 1] = (real)im;
+        out[2 * i] = re;
+        out[2 * i + 1] = im;
     }
 }
 
 // Multiply by Bluestein's chirp exp(sign pi i k^2 / n), from the roots of 2 n, and pad or cut each
 // row. Rows of `out` beyond `rows` get the filter: the conjugate chirp, wrapped around.
 KERNEL chirp(GLOBAL const real* source, i64 rows, i64 length, GLOBAL real* out, i64 out_rows,
-             i64 out_length, GLOBAL const double* roots, i64 n, double sign, double scale) {
+             i64 out_length, GLOBAL const real* roots, i64 n, double sign, double scale) {
     FOR_EACH(i, out_rows * out_length) {
         const i64 row = i / out_length, place = i % out_length;
         const i64 k = row < rows ? place : smaller(place, out_length - place);
-        double re = 0, im = 0;
+        real re = 0, im = 0;
         if (k < n) {
             const i64 turn = k * k % (2 * n), at = row * length + k;
-            const double c = scale * roots[2 * turn], s = scale * sign * roots[2 * turn + 1];
+            const real c = (real)scale * roots[2 * turn];
+            const real s = (real)scale * (real)sign * roots[2 * turn + 1];
             re = row < rows ? source[2 * at] * c - source[2 * at + 1] * s : c;
             im = row < rows ? source[2 * at] * s + source[2 * at + 1] * c : -s;
         }
-        out[2 * i] = (real)re;
-        out[2 * i + 1] = (real)im;
+        out[2 * i] = re;
+        out[2 * i + 1] = im;
     }
 }
 
@@ -90,8 +92,8 @@ KERNEL transpose(GLOBAL real* re, GLOBAL real* im, GLOBAL real* rows, i64 to_row
                 GLOBAL real* value = in_rows ? rows + place + part
                                              : (part ? im : re) + line * after + b;
                 if (!writing) tile[part][cell] = *value;
-                else if (edge) *value = part ? 0 : (real)(tile[0][cell] * edge_scale);
-                else *value = (real)(tile[part][cell] * scale);
+                else if (edge) *value = part ? 0 : tile[0][cell] * (real)edge_scale;
+                else *value = tile[part][cell] * (real)scale;
             }
         }
         SYNC();

@@ -106,7 +106,7 @@ def _radices(length: int) -> list[int]:
 
 
 def _roots(gpu: Runtime, count: int, real: np.dtype) -> Array:
-    roots = gpu.empty((count, 2), np.float64)
+    roots = gpu.empty((count, 2), real)
     gpu.kernels(_SOURCE, real).fill_roots(groups_for(count), roots, count)
     return roots
 

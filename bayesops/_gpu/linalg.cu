@@ -1,4 +1,5 @@
 // Sums and matrix products. Both accumulate in float64, in an order that only the shapes decide.
+// Only the terms of a product that one tile holds are first added up in `real`.
 
 KERNEL fill_zeros(GLOBAL real* out, i64 count) {
     FOR_EACH(i, count) out[i] = 0;
@@ -42,7 +43,7 @@ KERNEL sum_rows(GLOBAL const real* source, GLOBAL const double* wide_source, GLO
 #define PITCH (TILE + 1)  // padded, so that a column spreads over the memory banks
 
 // Copy TILE x TILE values to panel[depth][line], reading along whichever axis is contiguous.
-FUNCTION void load_panel(IN_SHARED double* panel, GLOBAL const real* matrix, i64 line_step,
+FUNCTION void load_panel(IN_SHARED real* panel, GLOBAL const real* matrix, i64 line_step,
                          i64 depth_step, i64 lines, i64 depth) {
     for (int i = THREAD; i < TILE * TILE; i += GROUP) {
         const int line = depth_step == 1 ? i / TILE : i % TILE;
@@ -58,8 +59,8 @@ KERNEL multiply(GLOBAL const real* left, i64 left_row, i64 left_column, i64 left
                 i64 right_batch, i64 right_start, GLOBAL real* out, i64 out_row, i64 out_batch,
                 i64 out_start, i64 rows, i64 columns, i64 depth, i64 accumulate,
                 GLOBAL double* partial, i64 parts) {
-    SHARED double a[TILE * PITCH];
-    SHARED double b[TILE * PITCH];
+    SHARED real a[TILE * PITCH];
+    SHARED real b[TILE * PITCH];
     const i64 across = (columns + TILE - 1) / TILE, down = (rows + TILE - 1) / TILE;
     const i64 column = GROUP_INDEX % across * TILE, row = GROUP_INDEX / across % down * TILE;
     const i64 task = GROUP_INDEX / (across * down), batch = task / parts;
@@ -75,10 +76,12 @@ KERNEL multiply(GLOBAL const real* left, i64 left_row, i64 left_column, i64 left
         load_panel(b, right + k * right_row, right_column, right_row, columns - column, end - k);
         SYNC();
         const int steps = (int)smaller(TILE, end - k);
+        real runs[4] = {0, 0, 0, 0};
         for (int i = 0; i < steps; i++)
             for (int corner = 0; corner < 4; corner++)
-                sums[corner] += a[i * PITCH + y + corner / 2 * SIDE]
+                runs[corner] += a[i * PITCH + y + corner / 2 * SIDE]
                               * b[i * PITCH + x + corner % 2 * SIDE];
+        for (int corner = 0; corner < 4; corner++) sums[corner] += runs[corner];
         SYNC();
     }
 #pragma unroll

@@ -41,6 +41,9 @@ FUNCTION void add_atomically(double* total, double term) { atomicAdd(total, term
 // A loop or branch that holds a SYNC() must end with one, and nothing may jump over one. Otherwise
 // PoCL's compiler lets thread 0 decide the last test in it for all threads, which overruns arrays.
 
+// Compute in `real`, since most cards are up to 64 times slower in float64. That is for long sums
+// alone. A literal such as 0.5 is a double, and makes its whole expression one.
+
 // How many groups a CUDA multiprocessor must have registers for. Left to choose, the assembler
 // spills registers to fit more.
 #define RESIDENT_GROUPS 1

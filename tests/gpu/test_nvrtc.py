@@ -3,6 +3,7 @@
 import re
 import sys
 from contextlib import nullcontext
+from functools import cache
 
 import pytest
 
@@ -12,9 +13,10 @@ from bayesops._gpu.device import DeviceError
 from bayesops._gpu.source import Source
 from bayesops.ops.rowwise import gpu as rowwise
 from bayesops.ops.rowwise.op import listing_of
+from benchmarks.gpu_step.sass import disassemble
 from tests.fuse.helpers import kernels_in
 from tests.fuse.models import regression
-from tests.gpu.tools import ROOT, need
+from tests.gpu.tools import CUDA_12, NVDISASM, ROOT, need, run_python, succeeded, with_cuda_12
 
 pytestmark = pytest.mark.slow
 
@@ -43,17 +45,25 @@ def _nvrtc():
     need("NVRTC", "cuda", "nvidia", installed=False)
 
 
+def extra(*values):
+    return [pytest.param(value, marks=pytest.mark.extra) for value in values]
+
+
 def name_of(source):
     macros = (f"{name}={value}" for name, value in source.macros)
     return "-".join([source.path.parent.name, source.path.stem, source.real, *macros])
 
 
-@pytest.mark.parametrize("architecture", [80, 90])
+@cache
+def compiled(source, architecture):
+    # NVRTC's own cache would answer without the assembler's report.
+    return nvrtc.compile_cubin(source.text(), architecture, ["--ptxas-options=-v", "--no-cache"])
+
+
+@pytest.mark.parametrize("architecture", [90, *extra(75, 80, 86, 89, 100, 120)])
 @pytest.mark.parametrize("source", SOURCES, ids=name_of)
 def test_compiles_without_warnings_or_spills(source, architecture):
-    # NVRTC's own cache would answer without the assembler's report.
-    flags = ["--ptxas-options=-v", "--no-cache"]
-    cubin, log = nvrtc.compile_cubin(source.text(), architecture, flags)
+    cubin, log = compiled(source, architecture)
     assert cubin.startswith(b"\x7fELF")
     assert "warning" not in log
     kernels = re.findall(r"^KERNEL (\w+)", source.path.read_text(), re.MULTILINE)
@@ -64,6 +74,35 @@ def test_compiles_without_warnings_or_spills(source, architecture):
         assert report.groups() == ("0", "0"), kernel
         assert source.parameters(kernel)
     assert len(kernels) == log.count("Compiling entry function")
+
+
+UNDER_CUDA_12 = """
+import sys
+from tests.gpu.test_nvrtc import SOURCES, nvrtc, test_compiles_without_warnings_or_spills
+assert nvrtc._call("nvrtcVersion")[0] == 12
+for source in SOURCES:
+    test_compiles_without_warnings_or_spills(source, int(sys.argv[1]))
+"""
+
+
+@pytest.mark.parametrize("architecture", extra(60, 70, 90))
+def test_they_do_so_under_cuda_12(architecture):
+    need("CUDA 12", installed=CUDA_12)
+    succeeded(run_python("-c", UNDER_CUDA_12, architecture, environment=with_cuda_12({})))
+
+
+@pytest.mark.parametrize(
+    "source",
+    # What float32 cannot hold goes to log_space.cu.
+    [s for s in SOURCES if s.real == "float32" and s.path.name != "log_space.cu"],
+    ids=name_of,
+)
+def test_float32_only_adds_in_float64(source):
+    need("SASS", installed=NVDISASM)
+    instructions, _ = disassemble(compiled(source, 90)[0])
+    names = {instruction.name for instruction in instructions}
+    assert "EXIT" in names
+    assert not names & {"DMUL", "DFMA", "DSETP", "DMNMX"}
 
 
 @pytest.mark.parametrize(

@@ -97,6 +97,26 @@ def test_wild_coordinates_stay_inside_the_image(device, mode, padding):
         np.testing.assert_allclose(got, want, atol=1e-10)
 
 
+@pytest.mark.parametrize("padding", ["zeros", "border", "reflection"])
+@pytest.mark.parametrize("mode", ["nearest", "bilinear"])
+def test_float32_finds_its_place_in_a_wide_image(device, mode, padding):
+    """A position near pixel 50,000 has only two digits after the point."""
+    rng = np.random.default_rng(0)
+    x, grid = rng.normal(size=(1, 1, 4, 50_001)), rng.uniform(-1.2, 1.2, (1, 4, 500, 2))
+    grid[0, 0] *= 9
+    grid[0, 1, :21] = np.arange(-10, 11)[:, None] / 2  # ties and turning points
+    grid[0, 1, 21:25, 0] = np.nan, np.inf, -np.inf, 1e6
+    results = []
+    for name, dtype in ((device, "float32"), ("cpu", "float64")):
+        inputs = [variable("x", x, dtype), variable("grid", grid, dtype)]
+        out = bo.ops.grid_sample(*inputs, mode, padding, device=name)
+        gradients = pytensor.grad(None, inputs, known_grads={out: pt.ones(out.type.shape, dtype)})
+        function = pytensor.function(inputs, [out, *gradients], mode=PYTHON)
+        results.append(function(x.astype("f4"), grid.astype("f4")))
+    for got, want in zip(*results, strict=True):
+        assert_close(got, want, 1e-6)
+
+
 @pytest.mark.parametrize(
     ("name", "index", "value"),
     [("weights", 1, 0.0), ("weights", 1, -0.1), ("chol", (0, 1, 1), 0.0), ("x", 2, 1e200)],

@@ -20,7 +20,7 @@ KERNEL sketch(GLOBAL const real* x, GLOBAL const i64* signs, GLOBAL const i64* o
         const i64 bucket = i % size, row = i / size * features;
         double total = 0;
         for (i64 at = starts[bucket]; at < starts[bucket + 1]; at++)
-            total += (double)signs[order[at]] * x[row + order[at]];
+            total += (real)signs[order[at]] * x[row + order[at]];
         out[i] = (real)total;
     }
 }
@@ -41,9 +41,9 @@ KERNEL multiply_spectra(GLOBAL real* spectra, GLOBAL const real* other, i64 rows
     const i64 bins = size / 2 + 1;
     FOR_EACH(i, rows * bins) {
         const i64 bin = i % bins, at = i / bins / repeats * bins + bin;
-        const double re = spectra[2 * i], im = conjugate ? -spectra[2 * i + 1] : spectra[2 * i + 1];
-        const double imaginary = re * other[2 * at + 1] + im * other[2 * at];
-        spectra[2 * i] = (real)((re * other[2 * at] - im * other[2 * at + 1]) / size);
-        spectra[2 * i + 1] = bin == 0 || 2 * bin == size ? 0 : (real)(imaginary / size);
+        const real re = spectra[2 * i], im = conjugate ? -spectra[2 * i + 1] : spectra[2 * i + 1];
+        const real imaginary = re * other[2 * at + 1] + im * other[2 * at];
+        spectra[2 * i] = (re * other[2 * at] - im * other[2 * at + 1]) / size;
+        spectra[2 * i + 1] = bin == 0 || 2 * bin == size ? 0 : imaginary / size;
     }
 }

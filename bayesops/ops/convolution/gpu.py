@@ -71,7 +71,7 @@ def _by_fft(
 
 def _energies(gpu: Runtime, batch: Array) -> Array:
     """Each member's sum of squares."""
-    squares = gpu.empty((math.prod(batch.shape[:3]), math.prod(batch.shape[3:])), np.float64)
+    squares = gpu.empty((math.prod(batch.shape[:3]), math.prod(batch.shape[3:])), batch.dtype)
     gpu.kernels(_SOURCE, batch.dtype).square(groups_for(batch.size), batch, squares, batch.size)
     return linalg.sum_axis(gpu, squares, 1)
 

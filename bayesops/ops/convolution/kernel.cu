@@ -49,25 +49,25 @@ KERNEL correlate(GLOBAL const real* signals, GLOBAL const real* taps, GLOBAL dou
     }
 }
 
-KERNEL square(GLOBAL const real* values, GLOBAL double* squares, i64 count) {
-    FOR_EACH(i, count) squares[i] = (double)values[i] * values[i];
+KERNEL square(GLOBAL const real* values, GLOBAL real* squares, i64 count) {
+    FOR_EACH(i, count) squares[i] = values[i] * values[i];
 }
 
 // Sum again each of the FFT's results that is too small to trust, or not finite: see cpu.py.
 // An energy is a member's sum of squares. The other arguments are those of `correlate`.
 KERNEL sum_again(GLOBAL const real* signals, GLOBAL const real* taps, GLOBAL real* out,
-                 GLOBAL const double* signal_energies, GLOBAL const double* tap_energies,
+                 GLOBAL const real* signal_energies, GLOBAL const real* tap_energies,
                  i64 count, i64 signal_p, i64 signal_q, i64 n0, i64 n1, i64 n2,
                  i64 tap_p, i64 tap_q, i64 k0, i64 k1, i64 k2, i64 m0, i64 m1, i64 m2,
                  i64 shift0, i64 shift1, i64 shift2) {
     const i64 all_p = larger(signal_p, tap_p), all_q = larger(signal_q, tap_q), size = k0 * k1 * k2;
-    const double least_trusted = sizeof(real) == 4 ? 1e-6 : 1e-8;
+    const real least_trusted = (real)(sizeof(real) == 4 ? 1e-6 : 1e-8);
     FOR_EACH(t, count) {
         const i64 row = t / (m2 * m1 * m0);
         const i64 signal = member(row, signal_p, signal_q, all_p, all_q);
         const i64 filter = member(row, tap_p, tap_q, all_p, all_q);
-        const double least = least_trusted * sqrt(signal_energies[signal] * tap_energies[filter]);
-        if (!(fabs((double)out[t]) > least && isfinite(out[t])))
+        const real least = least_trusted * sqrt(signal_energies[signal]) * sqrt(tap_energies[filter]);
+        if (!(fabs(out[t]) > least && isfinite(out[t])))
             out[t] = (real)sum_at(signals + signal * n0 * n1 * n2, taps + filter * size, 0, size,
                                   n0, n1, n2, k1, k2, t / (m2 * m1) % m0 + shift0,
                                   t / m2 % m1 + shift1, t % m2 + shift2);

@@ -27,22 +27,22 @@ KERNEL smooth_spectrum(GLOBAL real* re, GLOBAL real* im, i64 count, GLOBAL const
     SHARED double scratch[SCRATCH];
     double along_sigma = 0, along_power = 0;
     FOR_EACH(i, count) {
-        double eigenvalue = 0, weight = scale;
+        real eigenvalue = 0, weight = (real)scale;
         for (i64 axis = 0, rest = i; axis < ndim; rest /= table[3 * axis], axis++) {
             const i64 bin = rest % table[3 * axis], n = table[3 * axis + 1];
             if (!n) continue;
-            const double chord = 2 * sinpi((double)bin / n);
+            const real chord = 2 * sinpi((real)smaller(bin, n - bin) / n);
             eigenvalue += chord * chord;
             if (table[3 * axis + 2] && bin != 0 && 2 * bin != n) weight *= 2;
         }
-        const double base = 1 + sigma[0] * eigenvalue, gain = pow(base, (double)power[0]);
+        const real base = 1 + sigma[0] * eigenvalue, gain = pow(base, power[0]);
         if (x_re) {
-            const double term = weight * gain * ((double)re[i] * x_re[i] + (double)im[i] * x_im[i]);
+            const real term = weight * gain * (re[i] * x_re[i] + im[i] * x_im[i]);
             along_sigma += term * power[0] * eigenvalue / base;
             along_power += term * log(base);
         }
-        re[i] = (real)(re[i] * gain);
-        im[i] = (real)(im[i] * gain);
+        re[i] *= gain;
+        im[i] *= gain;
     }
     along_sigma = group_sum(scratch, along_sigma);
     along_power = group_sum(scratch, along_power);

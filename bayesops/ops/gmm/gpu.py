@@ -24,7 +24,7 @@ def run(
 ) -> list[Array]:
     kernels, (points, dims), count = gpu.kernels(_SOURCE, x.dtype), x.shape, weights.size
     logp, components = gpu.empty((points,), x.dtype), gpu.empty((count, points), x.dtype)
-    constants, z = gpu.empty((count, 2), np.float64), gpu.empty((count, dims, points), x.dtype)
+    constants, z = gpu.empty((count, 2), x.dtype), gpu.empty((count, dims, points), x.dtype)
     kernels.normalise(groups_for(count), weights, chol, constants, count, dims)
     kernels.component_logp(
         groups_for(components.size), x, means, chol, constants, z, components, *z.shape
@@ -37,7 +37,7 @@ def gradient(op: GradientOp, gpu: Runtime, *arrays: Array) -> list[Array]:
     x, weights, _, chol, cotangent, *saved = arrays
     kernels, (points, dims), count = gpu.kernels(_SOURCE, x.dtype), x.shape, weights.size
     by_x, by_weights, by_means, by_chol = partials = gpu.partials(op.wanted, *arrays[:4])
-    slopes = gpu.empty((count, points, 1), np.float64)
+    slopes = gpu.empty((count, points, 1), x.dtype)
     kernels.weight_slopes(groups_for(points), weights, cotangent, *saved, slopes, count, points)
     if by_weights.size:
         linalg.sum_rows(gpu, slopes, by_weights)
@@ -53,6 +53,6 @@ def gradient(op: GradientOp, gpu: Runtime, *arrays: Array) -> list[Array]:
         left, right = (Matrices(a, points, batch_step=dims * points) for a in (u, z))
         out = Matrices(by_chol, dims, batch_step=dims * dims)
         linalg.multiply(gpu, Product(left, right.T, out, dims, dims, points, count))
-        masses = linalg.sum_rows(gpu, slopes, gpu.empty((count,), np.float64))
+        masses = linalg.sum_rows(gpu, slopes, gpu.empty((count,), x.dtype))
         kernels.finish_chol(groups_for(by_chol.size), chol, masses, by_chol, count, dims)
     return partials

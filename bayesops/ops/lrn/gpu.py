@@ -29,7 +29,7 @@ def value(op: _Options, gpu: Runtime, x: Array, *others: Array) -> list[Array]:
 def gradient(op: _GradientOptions, gpu: Runtime, x: Array, *others: Array) -> list[Array]:
     kernels, sizes = gpu.kernels(_SOURCE, x.dtype), (x.size, *x.shape[1:], op.size)
     [by_x], groups = gpu.partials(op.wanted[:1], x), groups_for_sum(x.size)
-    by_base = gpu.empty(by_x.shape, np.float64)
+    by_base = gpu.empty(by_x.shape, x.dtype)
     sums = [gpu.empty((groups,), np.float64) for _ in range(3)]
     kernels.pull_back(groups, x, *others, by_x, by_base, *sums, *sizes)
     kernels.add_neighbours(groups_for(by_x.size), x, others[0], by_base, by_x, *sizes)

@@ -51,7 +51,7 @@ KERNEL pull_back(GLOBAL const real* x, GLOBAL const real* weights, GLOBAL const 
         masses = group_sum(scratch, masses);
         moments = group_sum(scratch, moments);
         if (THREAD == 0 && by_weights) by_weights[GROUP_INDEX * nodes + j] = masses;
-        if (THREAD == 0 && by_mu) by_mu[GROUP_INDEX * nodes + j] = moments * scale;
+        if (THREAD == 0 && by_mu) by_mu[GROUP_INDEX * nodes + j] = (real)moments * scale;
         if (widths > 1) {
             spread = group_sum(scratch, spread);
             if (THREAD == 0 && by_sigma) by_sigma[GROUP_INDEX * nodes + j] = spread;

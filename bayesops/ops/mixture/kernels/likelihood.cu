@@ -122,7 +122,7 @@ KERNEL find_slopes(GLOBAL const real* weights, GLOBAL const real* exposure, GLOB
     if (by_weights) by_weights[first * sources + at] = cotangent[sample] * (slope + lowered_by);
     if (at != s * sources) return;
 
-    troubled[s] = !isfinite(logp) || !isfinite(known[FACTORIALS]);
+    troubled[s] = !isfinite((real)logp) || !isfinite((real)known[FACTORIALS]);
     if (by_exposure) by_exposure[sample] = cotangent[sample] * (residual / exposure[sample]);
     if (!BY_DEVIANCE) logp += known[FACTORIALS] + (NOISE == KNOWN_GAMMAS ? known[GAMMAS] : 0);
     else if (NOISE != OWN_GAMMAS) logp += known[SATURATED];
