@@ -3,7 +3,7 @@ BIN := .venv/bin
 # The benchmarks' interpreter; one that has PyTorch adds it as a peer.
 BENCH_PYTHON ?= $(BIN)/python
 BENCHMARKS ?= fuse mixture ops fields gpu_step sgmcmc_speed deconvolution_speed deconvolution_wait reference_speed
-ACCURACY ?= deconvolution_accuracy reference_accuracy purity_accuracy compare_accuracy sgmcmc_accuracy fields_posteriors
+ACCURACY ?= deconvolution_accuracy reference_accuracy reference_settings purity_accuracy compare_accuracy sgmcmc_accuracy fields_posteriors
 TEST_BIN = $(BIN)
 PYTEST = OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(TEST_BIN)/pytest -n auto --maxprocesses 4 \
 	--dist loadfile --no-loadscope-reorder
