@@ -1,6 +1,7 @@
 """From a PyMC model's log density to its gradient, and to machine code for both."""
 
 from collections.abc import Sequence
+from itertools import accumulate, pairwise
 
 import pymc as pm
 import pytensor
@@ -8,9 +9,11 @@ from pymc.pytensorf import rewrite_pregrad
 from pytensor.compile.mode import get_mode
 from pytensor.compile.sharedvalue import SharedVariable
 from pytensor.gradient import NullTypeGradError
-from pytensor.graph import Variable, rewrite_graph
+from pytensor.graph import Apply, FunctionGraph, Variable, node_rewriter, rewrite_graph
 from pytensor.graph.replace import graph_replace
+from pytensor.graph.rewriting.basic import in2out
 from pytensor.graph.traversal import graph_inputs
+from pytensor.tensor.basic import Split
 
 from bayesops._errors import InputError
 from bayesops._saved_densities import CompiledTerms
@@ -45,6 +48,15 @@ def differentiate(
         raise InputError(f"The model has no gradient for {names} ({error}). {advice}") from None
 
 
+@node_rewriter([Split])
+def _split_by_slicing(graph: FunctionGraph, node: Apply) -> list[Variable]:
+    """The gradient of a concatenation is a split, which Numba takes seconds to compile."""
+    whole, lengths = node.inputs
+    edges = accumulate((lengths[n] for n in range(len(node.outputs))), initial=0)
+    before = (slice(None),) * node.op.axis
+    return [whole[*before, start:stop] for start, stop in pairwise(edges)]
+
+
 def compile_terms(
     model: pm.Model, terms: Sequence[Variable], checked: bool
 ) -> tuple[CompiledTerms, list[SharedVariable]]:
@@ -61,6 +73,7 @@ def compile_terms(
     data = [FrozenInput.like(variable) for variable in shared]
     logp = graph_replace(logp, dict(zip(shared, data, strict=True)))
     (logp,), gradient = differentiate([logp], free, "Use only operations that have one.")
+    gradient = rewrite_graph(gradient, include=[], custom_rewrite=in2out(_split_by_slicing))
     mode = get_mode("NUMBA") if checked else get_mode("NUMBA").including("local_remove_all_assert")
     code = MachineCode.compile([*free.values(), *data], [logp, *gradient], mode)
     return CompiledTerms(code, list(free), [variable.name for variable in shared]), shared

@@ -14,11 +14,10 @@ import numba
 import numpy as np
 
 from bayesops._caches import cache_folder, read_cached, write_cached
-from bayesops._internals.of_numba import processor
+from bayesops._internals.of_numba import address_of, processor
 from bayesops.ops.framework.machine_code import MachineCode
 
-type Values = Mapping[str, np.ndarray]
-
+_CACHE_LINE = 64  # bytes; a vector that straddles two lines loads slowly
 _LIBRARIES = ("pymc", "pytensor", "numba", "llvmlite", "numpy", "scipy")
 _MOST_ENTRIES = 32  # room for several environments and devices, at a few megabytes each
 
@@ -28,18 +27,34 @@ class CompiledTerms(NamedTuple):
     free: list[str]
     data: list[str]
 
-    def given(
-        self, data: Sequence[np.ndarray]
-    ) -> Callable[[Values], tuple[float, dict[str, np.ndarray]]]:
-        """The log density and its gradient, for these data as they are now."""
-        dtypes = self.code.dtypes[len(self.free) :]
-        frozen = [np.array(a, dtype, order="C") for a, dtype in zip(data, dtypes, strict=True)]
 
-        def evaluate(values: Values) -> tuple[float, dict[str, np.ndarray]]:
-            logp, *gradient = self.code(*(values[name] for name in self.free), *frozen)
-            return float(logp), dict(zip(self.free, gradient, strict=True))
+class BoundTerms:
+    """Compiled terms with a copy of their data.
 
-        return evaluate
+    Their code, at `address`, takes (table, data, vector, gradient). It returns the log density at
+    the variables in `vector`, and adds to `gradient`. It checks no type and no length.
+    """
+
+    def __init__(self, terms: CompiledTerms, data: Sequence[np.ndarray]) -> None:
+        self.free, self._code = terms.free, terms.code
+        self.address, self.call = address_of(terms.code.entry), terms.code.entry.entry_point
+        dtypes = terms.code.dtypes[len(self.free) :]
+        arrays = [np.asarray(array, dtype) for array, dtype in zip(data, dtypes, strict=True)]
+        self.data = np.zeros(sum(array.nbytes + _CACHE_LINE for array in arrays), np.uint8)
+        self._places: list[int] = []
+        start = 0
+        for array in arrays:
+            start += -(self.data.ctypes.data + start) % _CACHE_LINE
+            np.ndarray(array.shape, array.dtype, self.data, start)[...] = array
+            self._places += [start, *array.shape]
+            start += array.nbytes
+
+    def table(
+        self, slices: Mapping[str, slice], shapes: Mapping[str, tuple[int, ...]]
+    ) -> np.ndarray:
+        """For a vector that holds each free variable in its slice."""
+        free = [word for n in self.free for word in (8 * slices[n].start, *shapes[n])]
+        return np.array([address_of(self._code.graph), *free, *self._places], np.int64)
 
 
 def digest_of_files(paths: Iterable[Path]) -> str:

@@ -164,13 +164,3 @@ def test_a_chain_finds_its_initial_point_on_its_own_thread(compiled):
     of_nutpie.propagate_errors()
     with pytest.raises(OSError, match="from the chain"):
         nutpie.sample(replace(compiled, initial_point_func=initial_point), **SHORT)
-
-
-def test_nutpie_samples_a_python_density_through_its_hook_for_flows():
-    from bayesops.deconvolution.inference.posterior.nutpie_chain import run_segment
-
-    segment = run_segment(lambda x: (-x @ x / 2, -x), np.ones(50), 1, 200, 0.5, 5)
-    assert segment.draws.std() == pytest.approx(1, abs=0.1)
-    np.testing.assert_array_equal(segment.gradients, -segment.draws)
-    steps = segment.stats["step_size"]  # nutpie jitters each by up to a tenth
-    assert steps == pytest.approx(0.5, rel=0.1) and steps.mean() == pytest.approx(0.5, rel=0.02)

@@ -1,4 +1,4 @@
-"""The Python object behind an array in compiled code, which Numba keeps as its `parent`."""
+"""Arrays as Numba lays them out: their memory, and the Python object that is their `parent`."""
 
 import numpy as np
 from llvmlite import binding, ir
@@ -30,3 +30,25 @@ def came_masked(typing_context: TypingContext, array: types.Array) -> Lowering:
         return builder.load(result)
 
     return types.boolean(array), codegen
+
+
+def emit_addition(
+    context: TargetContext,
+    builder: ir.IRBuilder,
+    kind: types.Array,
+    source: ir.Value,
+    shape: Values,
+    target: ir.Value,
+) -> None:
+    """Add an array, which must have that shape, to the float64 that start at `target`."""
+    array = context.make_array(kind)(context, builder, source)
+    for have, want in zip(cgutils.unpack_tuple(builder, array.shape), shape, strict=True):
+        with cgutils.if_unlikely(builder, builder.icmp_signed("!=", have, want)):
+            message = "A gradient has another shape than its variable."
+            context.call_conv.return_user_exc(builder, ValueError, (message,))
+    cursor = cgutils.alloca_once_value(builder, target)
+    with cgutils.loop_nest(builder, list(shape), cgutils.intp_t) as index:
+        entry = builder.load(cgutils.get_item_pointer(context, builder, kind, array, index))
+        entry, place = context.cast(builder, entry, kind.dtype, types.float64), builder.load(cursor)
+        builder.store(builder.fadd(builder.load(place), entry), place)
+        builder.store(builder.gep(place, [cgutils.intp_t(1)]), cursor)

@@ -233,11 +233,11 @@ def array_at(
     """A C-contiguous array over this memory, which it keeps alive only if it has an `owner`."""
     element = context.get_data_type(kind.dtype)
     strides = [context.get_constant(types.intp, context.get_abi_sizeof(element))]
-    for length in reversed(shape[1:]):
+    for length in reversed(shape):
         strides.insert(0, builder.mul(strides[0], length))
     array = context.make_array(kind)(context, builder)
     data = builder.bitcast(data, element.as_pointer())
-    populate_array(array, data, list(shape), strides, strides[-1], owner)
+    populate_array(array, data, list(shape), strides[1:], strides[-1], owner)
     return array._getvalue()
 
 

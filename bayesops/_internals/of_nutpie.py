@@ -1,4 +1,4 @@
-"""nutpie's runs: their threads, and their hook for flows.
+"""nutpie's runs, and their threads.
 
 `propagate_errors` is the one place where bayesops changes another library. nutpie counts an
 exception as a divergence, so a device that failed would otherwise give a normal-looking result.
@@ -16,9 +16,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 if TYPE_CHECKING:
-    from nutpie._lib import PyNutsSettings, PySampler, PyTrace
+    from nutpie._lib import PySampler, PyTrace
     from nutpie.compile_pymc import CompiledPyMCModel
-    from nutpie.sample import CompiledModel
 
 _POLL_SECONDS = 0.1  # soon enough for a person, and too rare to slow the chains
 _runs_by_thread: "weakref.WeakValueDictionary[int, _Run]" = weakref.WeakValueDictionary()
@@ -102,35 +101,3 @@ def call_from_chain[T](action: Callable[[], T]) -> T:
     except Exception as error:
         run.error = run.error or error
         raise
-
-
-def model_with_flow(
-    log_density: Callable[[np.ndarray], tuple[float, np.ndarray]], start: np.ndarray, flow: object
-) -> "CompiledModel":
-    """A model for `nutpie.sample(adaptation="flow")`, which then adapts nothing but `flow`.
-
-    Its draws are in the column "position".
-    """
-    from nutpie import _lib
-    from nutpie.sample import CompiledModel
-
-    class Model(CompiledModel):
-        n_dim, coords = len(start), {}  # type: ignore[var-annotated]
-
-        def _make_sampler(
-            self, settings: "PyNutsSettings", _: object, cores: int, *progress_and_store: object
-        ) -> "PySampler":
-            sizes: dict[str, int] = {}
-            model = _lib.PyModel(
-                lambda: log_density,
-                lambda *seeds: lambda position: {"position": position},
-                _lib.PyVariable.new_variables(["position"], ["float64"], [start.shape], sizes, {}),
-                len(start),
-                dim_sizes=sizes,
-                coords={},
-                init_point_func=lambda seed: start,
-                transform_adapter=lambda *first: flow,
-            )
-            return _lib.PySampler.from_pyfunc(settings, cores, model, *progress_and_store)
-
-    return Model({})

@@ -215,7 +215,7 @@ def deconvolve(
         "nuts", or "laplace", a quick approximation that checks itself.
     draws
         Draws for each chain. By default, NUTS goes on until every proportion has a bulk ESS of 400
-        and an R-hat of 1.01, up to 1,000 draws. "laplace" gives 1,000, or as few as 200 for
+        and the chains agree, up to 1,000 draws. "laplace" gives 1,000, or as few as 200 for
         thousands of samples.
     tune, chains
         As in `pm.sample`. The default is 100 tuning steps, or 300 with `extend`.

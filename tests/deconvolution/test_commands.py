@@ -1,6 +1,5 @@
 """What the commands share: their exit status, and what they never replace."""
 
-import itertools
 import re
 import shutil
 
@@ -12,7 +11,6 @@ from click.testing import CliRunner
 import bayesops as bo
 from bayesops import cli
 from bayesops.deconvolution.analysis import summary
-from bayesops.deconvolution.inference.posterior.nutpie_chain import run_segment
 from bayesops.deconvolution.simulate import simulate_tissue
 from tests.deconvolution.test_saving import FORMAT_4, contents
 
@@ -99,17 +97,3 @@ def test_cells_with_labels_and_content_give_a_report_and_a_table_of_types(tmp_pa
 def test_advice_on_memory_names_the_commands_own_options(name):
     options = {flag for option in cli._commands.commands[name].params for flag in option.opts}
     assert options >= set(re.findall(r"--[\w-]+", cli._SAVING_MEMORY[name]))
-
-
-@pytest.mark.parametrize("steps", [0, 30])
-def test_an_interrupted_chain_prints_no_panic(steps, capfd):
-    calls = itertools.count()
-
-    def log_density(position):
-        if next(calls) == steps:
-            raise InterruptedError
-        return -position @ position / 2, -position
-
-    with pytest.raises(InterruptedError):
-        run_segment(log_density, np.ones(3), 1, 50, 0.4, 3)
-    assert capfd.readouterr().err == ""

@@ -81,6 +81,19 @@ assert "latents" in result.idata["posterior"]
     python(script)
 
 
+def test_the_sampler_that_is_compiled_alongside_serves_a_real_cohort():
+    python("""
+import bayesops as bo
+from bayesops.deconvolution.inference.posterior import nuts_kernel, precompile, whitening_kernel
+from bayesops.deconvolution.simulate import simulate_cohort
+
+precompile._sample_nothing()
+cohort = simulate_cohort(mixtures=3, genes=50, anchors=2)
+bo.deconvolve(cohort.counts, cohort.samples, draws=10, tune=10, progressbar=False)
+assert len(nuts_kernel._transitions.overloads) == len(whitening_kernel.log_density.overloads) == 1
+""")
+
+
 def test_an_edited_model_is_compiled_again(tmp_path):
     specification = specification_of("plain")
     _, logp = evaluated(specification)

@@ -20,6 +20,7 @@ import xarray as xr
 from distributed import Client, LocalCluster
 
 import bayesops as bo
+from bayesops.deconvolution.inference.posterior.convergence import r_hat_limit
 from bayesops.deconvolution.simulate import simulate_cohort
 
 pytestmark = [pytest.mark.slow, pytest.mark.starts_first]
@@ -75,10 +76,11 @@ def test_samples_until_the_proportions_converge_and_no_further(run):
     draws = run.result.idata["posterior"]["proportion"]
 
     def converged(draws):
-        return bool(az.rhat(draws).max() <= 1.01 and az.ess(draws, method="bulk").min() >= 400)
+        limit = r_hat_limit(draws[0, 0].size, 4)
+        return bool(az.rhat(draws).max() <= limit and az.ess(draws, method="bulk").min() >= 400)
 
     assert converged(draws)
-    assert not converged(draws.isel(draw=slice(-50)))
+    assert not converged(draws.isel(draw=slice(-25)))
     assert run.result.run["options"]["draws"] == draws.sizes["draw"] < 1000
     np.testing.assert_allclose(run.result.proportions["r_hat"], az.rhat(draws).values.ravel())
     np.testing.assert_allclose(run.result.proportions["ess_bulk"], az.ess(draws).values.ravel())

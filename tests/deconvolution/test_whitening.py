@@ -1,6 +1,6 @@
 """The whitening changes the variables, and not the posterior."""
 
-from functools import partial
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,10 +10,17 @@ from scipy.special import softmax
 
 from bayesops.deconvolution.inference.posterior import calibration, laplace
 from bayesops.deconvolution.inference.posterior.added import fit_gaussian
-from bayesops.deconvolution.inference.posterior.bijections import Conditionals, Regression
-from bayesops.deconvolution.inference.posterior.nutpie_chain import run_segment
+from bayesops.deconvolution.inference.posterior.bijections import (
+    Affine,
+    Conditionals,
+    Correlated,
+    Regression,
+)
+from bayesops.deconvolution.inference.posterior.compiled import CompiledDensity
+from bayesops.deconvolution.inference.posterior.nuts_kernel import run_segment
 from bayesops.deconvolution.inference.posterior.target import numpy_target
-from tests.deconvolution.cohorts import specification_of
+from bayesops.deconvolution.inference.posterior.whitening_kernel import log_density
+from tests.deconvolution.cohorts import KINDS, specification_of
 
 
 def numerical_jacobian(function, point, step=1e-6):
@@ -44,6 +51,22 @@ def test_the_whole_whitening(kind):
     assert_exact(whitening, points, direction)
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_compiled_step_is_the_numpy_one(kind):
+    specification, rng = specification_of(kind), np.random.default_rng(0)
+    whitening = calibration.calibrate(numpy_target(specification), rng)
+    shift, scale = 0.1 * rng.normal(size=(2, whitening.layout.size))
+    correlated = Correlated(np.array([4, 1, 2]), np.eye(3) + 0.2 * rng.normal(size=(3, 3)))
+    whitening = replace(whitening, adapted=Affine(shift, 1 + scale), added=correlated)
+    density = CompiledDensity(specification, "cpu")
+    posterior, start = density.whitened(whitening), rng.normal(size=len(shift))
+    chain = run_segment(log_density, posterior, start, rng, 3, 0.01, 3, np.zeros(1, bool))
+    for draw, logp, gradient in zip(chain.draws, chain.stats["logp"], chain.gradients, strict=True):
+        expected = whitening.log_density(density, draw)
+        assert logp == pytest.approx(expected[0], rel=1e-12)
+        np.testing.assert_allclose(gradient, expected[1], rtol=1e-7, atol=1e-7)
+
+
 @given(st.integers(0, 1000), st.integers(1, 4), st.integers(0, 2), st.floats(0.01, 1))
 def test_any_blocks(seed, bounded, others, spread):
     rng, places = np.random.default_rng(seed), bounded + others
@@ -63,9 +86,8 @@ def test_a_source_that_is_absent_gets_a_posterior_against_zero():
     target, rng = numpy_target(specification_of("absent")), np.random.default_rng(0)
     whitening = calibration.calibrate(target, rng)
     white = rng.normal(size=(1500, target.layout.size))
-    chain = run_segment(
-        partial(whitening.log_density, target.log_density), white[0], 0, 800, 0.4, 3
-    )
+    posterior = CompiledDensity(target.specification, "cpu").whitened(whitening)
+    chain = run_segment(log_density, posterior, white[0], rng, 800, 0.4, 3, np.zeros(1, bool))
     found, exact = (
         softmax(whitening.values(draws)["abundance"][:, 0], axis=1)[:, 2]
         for draws in (white, chain.draws)

@@ -9,8 +9,8 @@ import xarray as xr
 from bayesops._toolkit import listed
 from bayesops.deconvolution.inference.posterior.convergence import (
     ESS_AT_LEAST,
-    R_HAT_AT_MOST,
     diagnose,
+    r_hat_limit,
     shortfall,
 )
 from bayesops.deconvolution.inference.posterior.laplace import FisherDivergence
@@ -43,7 +43,10 @@ def summarise(draws: xr.DataArray, from_chains: bool = True) -> pd.DataFrame:
 
 
 def _slow_variables(posterior: xr.DataTree, names: list[str]) -> list[str]:
-    return [n for n in names if (shortfall(*diagnose(posterior[n].to_numpy())) > 1).any()]
+    def is_slow(draws: np.ndarray) -> bool:
+        return bool((shortfall(draws, r_hat_limit(draws[0, 0].size, len(draws))) > 1).any())
+
+    return [name for name in names if is_slow(posterior[name].to_numpy())]
 
 
 def judge_chains(
@@ -59,10 +62,11 @@ def judge_chains(
     if r_hat.isna().all():
         words = f"Convergence cannot be judged from one chain ({facts}). Run at least two."
         return Verdict(False, words)
-    facts = f"largest R-hat {r_hat.max():.3f}, {facts}"
-    disagree, few = r_hat.round(3) > R_HAT_AT_MOST, ess < ESS_AT_LEAST
+    limit = r_hat_limit(len(proportions), diverging.sizes["chain"])
+    facts = f"largest R-hat {r_hat.max():.3f} where {limit:.3f} is allowed, {facts}"
+    disagree, few = r_hat.round(3) > limit, ess < ESS_AT_LEAST
     problems = [
-        (disagree.any(), f"the chains disagree (R-hat above {R_HAT_AT_MOST})"),
+        (disagree.any(), "the chains disagree"),
         (few.any(), f"there are under {ESS_AT_LEAST} effective draws"),
         (slow_added, f"R-hat or ESS falls short for {listed(slow_added)}, added by extend="),
         (diverging.any(), "some trajectories diverged"),

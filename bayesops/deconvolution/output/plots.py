@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 
 from bayesops.deconvolution import io
 from bayesops.deconvolution.analysis.expression import signature_genes
-from bayesops.deconvolution.inference.posterior.convergence import ESS_AT_LEAST, R_HAT_AT_MOST
+from bayesops.deconvolution.inference.posterior.convergence import ESS_AT_LEAST, r_hat_limit
 from bayesops.deconvolution.inputs.design import Design
 from bayesops.deconvolution.inputs.signature import to_fraction
 from bayesops.deconvolution.model.purity import PurityModel
@@ -138,7 +138,8 @@ def diagnostics(figure: Figure, table: pd.DataFrame, idata: xr.DataTree) -> Figu
     *others, trace = panels(figure, 1 + bool(table["r_hat"].notna().any()), 3.2)
     for summary in others:  # one chain has no R-hat
         summary.plot(table["ess_bulk"], table["r_hat"], ".", color=colour(0), alpha=0.6)
-        summary.axhline(R_HAT_AT_MOST, color=colour(1), linewidth=1)
+        limit = r_hat_limit(len(table), idata["posterior"].sizes["chain"])
+        summary.axhline(limit, color=colour(1), linewidth=1)
         summary.axvline(ESS_AT_LEAST, color=colour(1), linewidth=1)
         summary.set(xlabel="bulk effective sample size", ylabel="R-hat", title="every proportion")
     worst = table.loc[table["ess_bulk"].idxmin()]

@@ -17,7 +17,7 @@ from bayesops.deconvolution.output.checksums import Record
 
 FORMAT_VERSION = 4
 NAME = "run.json"
-_PACKAGES = ("pymc", "pytensor", "nutpie", "numba", "numpy", "scipy", "arviz")
+_PACKAGES = ("pymc", "pytensor", "numba", "numpy", "scipy", "arviz")
 
 
 def new_record(kind: str, seed: int, options: Mapping[str, object], files: Iterable[str]) -> Record:

@@ -208,7 +208,7 @@ class Deconvolution(Scores):
 
     @property
     def converged(self) -> bool:
-        """Whether R-hat is at most 1.01 and ESS at least 400 throughout, with no divergence."""
+        """Whether the chains agree, with an ESS of at least 400 throughout and no divergence."""
         return self.run["converged"]
 
     @cached_property

@@ -2,12 +2,13 @@
 
 A map takes points with any leading axes. It returns their images, the logarithm of its Jacobian
 determinant up to a constant, and a function for one point that turns the gradient of a log density
-at the image into that of the transformed density, Jacobian included.
+at the image into that of the transformed density, Jacobian included. NUTS runs the same maps in
+whitening_kernel.py.
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from scipy.special import expit, log_expit
@@ -16,7 +17,7 @@ type Pullback = Callable[[np.ndarray], np.ndarray]
 type Mapped = tuple[np.ndarray, np.ndarray | float, Pullback]
 
 SKEW_WIDTH = 2.0  # in sds: the skew bends the bulk of the draws, and leaves the tails linear
-_LOWEST_HEIGHT = -500.0  # softplus underflows further down
+LOWEST_HEIGHT = -500.0  # softplus underflows further down
 
 
 class Bijection(Protocol):
@@ -39,8 +40,7 @@ def compose(maps: Sequence[Bijection], x: np.ndarray) -> Mapped:
     return x, log_jacobian, through_all
 
 
-@dataclass(frozen=True)
-class Affine:
+class Affine(NamedTuple):
     shift: np.ndarray
     scale: np.ndarray
 
@@ -48,8 +48,7 @@ class Affine:
         return self.shift + self.scale * x, 0.0, lambda gradient: gradient * self.scale
 
 
-@dataclass(frozen=True)
-class Marginals:
+class Marginals(NamedTuple):
     """y = shift + scale * (x + skew * (sqrt(x^2 + w^2) - w)), for each coordinate by itself."""
 
     shift: np.ndarray
@@ -68,12 +67,26 @@ class Marginals:
         return y, np.log(slope).sum(axis=-1), pullback
 
 
-@dataclass(frozen=True)
-class Linear:
+class Linear(NamedTuple):
     root: np.ndarray  # a standard normal gets the covariance root.T @ root
 
     def __call__(self, x: np.ndarray) -> Mapped:
         return x @ self.root, 0.0, lambda gradient: self.root @ gradient
+
+
+class Correlated(NamedTuple):
+    """`Linear`, at a few positions."""
+
+    positions: np.ndarray
+    root: np.ndarray
+
+    def __call__(self, x: np.ndarray) -> Mapped:
+        def times(matrix: np.ndarray, points: np.ndarray) -> np.ndarray:
+            result = points.copy()
+            result[..., self.positions] = points[..., self.positions] @ matrix
+            return result
+
+        return times(self.root, x), 0.0, lambda gradient: times(self.root.T, gradient)
 
 
 @dataclass(frozen=True)
@@ -106,8 +119,7 @@ class Subspace:
         return self.moved(x, after - before), log_jacobian, pullback
 
 
-@dataclass(frozen=True)
-class Conditionals:
+class Conditionals(NamedTuple):
     """From standard normals to changes in logarithms, for many small blocks of coordinates.
 
     This is a triangular (Knothe-Rosenblatt) map. Sources trade reads linearly, so within a block
@@ -120,7 +132,7 @@ class Conditionals:
     the block, block). The places after the first `bounded` are plain normals, with r = w.
     """
 
-    index: np.ndarray  # of each coordinate in x; -1 for a place that a block does not use
+    positions: np.ndarray  # of each coordinate in x; -1 for a place that a block does not use
     regression: np.ndarray  # (places, places, blocks), strictly lower triangular
     sd: np.ndarray
     height: np.ndarray
@@ -141,7 +153,7 @@ class Conditionals:
         level = 1 / sd[:, :bounded].T  # softplus(height): the boundary is rounded over one sd
         sigmoid = -np.expm1(-level)
         return cls(
-            index=index[blocks, order].T.copy(),
+            positions=index[blocks, order].T.copy(),
             regression=regression.transpose(1, 2, 0).copy(),
             sd=sd.T.copy(),
             height=level + np.log(sigmoid),
@@ -151,35 +163,34 @@ class Conditionals:
     def __call__(self, x: np.ndarray) -> Mapped:
         bounded = len(self.height)
         y = np.concatenate([x, np.zeros_like(x[..., :1])], axis=-1)
-        r = y[..., self.index] * self.sd
+        r = y[..., self.positions] * self.sd
         height, level = np.empty((2, *r[..., :bounded, :].shape))
         for k in range(len(self.sd)):
             w = r[..., k, :]
             if k:
                 w += (self.regression[k, :k] * r[..., :k, :]).sum(axis=-2)
             if k < bounded:
-                np.maximum(self.height[k] + self.gain[k] * w, _LOWEST_HEIGHT, out=height[..., k, :])
+                np.maximum(self.height[k] + self.gain[k] * w, LOWEST_HEIGHT, out=height[..., k, :])
                 np.logaddexp(0, height[..., k, :], out=level[..., k, :])
                 np.subtract(level[..., k, :] * self.sd[k], 1, out=w)
         r[..., :bounded, :] = log_change = np.log(level * self.sd[:bounded])
-        y[..., self.index] = r
+        y[..., self.positions] = r
 
         def pullback(gradient: np.ndarray) -> np.ndarray:
             result = np.append(gradient, 0.0)
-            by_w, sigmoid = result[self.index], np.exp(height - level)
+            by_w, sigmoid = result[self.positions], np.exp(height - level)
             by_w[:bounded] = self.gain * ((by_w[:bounded] - 1) * sigmoid / level + 1 - sigmoid)
             regression = self.regression.copy()  # on w, where it was on r
             regression[:, :bounded] *= self.gain * sigmoid * self.sd[:bounded]
             for k in range(len(by_w) - 1, 0, -1):
                 by_w[:k] += regression[k, :k] * by_w[k]
-            result[self.index] = by_w * self.sd
+            result[self.positions] = by_w * self.sd
             return result[:-1]
 
         return y[..., :-1], (height - level - log_change).sum(axis=(-2, -1)), pullback
 
 
-@dataclass(frozen=True)
-class Symmetries:
+class Symmetries(NamedTuple):
     """Magnify the moves that leave every mean unchanged, which are straight lines in logarithms.
 
     A source's abundances can all rise while its profile falls. A factor's latents can all rise
@@ -188,13 +199,13 @@ class Symmetries:
     along the line, so the Jacobian is constant.
     """
 
-    index: np.ndarray  # (p, S): of each sample's abundances, then latents
+    positions: np.ndarray  # (p, S): of each sample's abundances, then latents
     weights: np.ndarray  # (p, S): rows sum to one
     lines: np.ndarray  # (p, n), times the magnification less one
     sources: int
 
     def __call__(self, x: np.ndarray) -> Mapped:
-        terms, count = x[..., self.index], self.sources
+        terms, count = x[..., self.positions], self.sources
         terms[..., :count, :] = np.exp(terms[..., :count, :])
         terms *= self.weights
         distance = terms.sum(axis=-1)
@@ -204,14 +215,13 @@ class Symmetries:
             slopes = self.weights.copy()
             slopes[:count] = terms[:count] * np.exp(-distance[:count, None])
             result = np.append(gradient, 0.0)
-            result[self.index] += slopes * (self.lines @ gradient)[:, None]
+            result[self.positions] += slopes * (self.lines @ gradient)[:, None]
             return result[:-1]
 
         return x + distance @ self.lines, 0.0, pullback
 
 
-@dataclass(frozen=True)
-class Regression:
+class Regression(NamedTuple):
     """From a standard normal prior to its posterior, after linear measurements with normal errors.
 
     Along a direction where the measurements have the singular value d and the residual b, with
@@ -224,10 +234,12 @@ class Regression:
     singular_values: np.ndarray
     residuals: np.ndarray
     floor: float
-    scatter: tuple[int, float, float] | None  # its coordinate, and its log's intercept and slope
+    position: int = 0  # of the scatter, if there is one
+    intercept: float = -np.inf  # of its logarithm
+    slope: float = 0.0
 
     def __call__(self, x: np.ndarray) -> Mapped:
-        position, intercept, slope = self.scatter or (0, -np.inf, 0.0)
+        position, intercept, slope = self.position, self.intercept, self.slope
         from_scatter = np.exp(2 * (intercept + slope * x[..., position, None]))
         variance = self.floor + from_scatter
         total = variance + self.singular_values**2
@@ -246,8 +258,7 @@ class Regression:
         return y, np.log(sd).sum(axis=-1), pullback
 
 
-@dataclass(frozen=True)
-class LogitShear:
+class LogitShear(NamedTuple):
     """Make the other coordinates follow a fraction itself, where they had followed its logit.
 
     The logit is intercept + slope * x[position]. They move by `response` times what the tangent

@@ -18,11 +18,9 @@ import numpy as np
 from bayesops.deconvolution.inference.posterior.added import fit_gaussian
 from bayesops.deconvolution.inference.posterior.bijections import (
     SKEW_WIDTH,
-    Affine,
-    Bijection,
+    Correlated,
     Linear,
     Marginals,
-    Subspace,
 )
 from bayesops.deconvolution.inference.posterior.measurements import with_measurements
 from bayesops.deconvolution.inference.posterior.target import Density, Target
@@ -75,7 +73,7 @@ def _backtracked(
     old = whitening.marginals
 
     def mean_logp(shift: np.ndarray) -> float:
-        moved = replace(whitening, marginals=replace(old, shift=shift))
+        moved = replace(whitening, marginals=old._replace(shift=shift))
         return float(np.mean([moved.log_density(density, x)[0] for x in (*white, *-white)]))
 
     if np.linalg.norm(whitening.shared.coordinates(move)) < _SETTLED / 2:
@@ -127,11 +125,11 @@ def _rescale_slow_directions(
 
 def _with_added_variables(
     target: Target, rng: np.random.Generator
-) -> tuple[Values, tuple[Bijection, ...]]:
-    """The centre, and the map that gives the variables of `extend=` their covariance."""
+) -> tuple[Values, Values, Correlated | None]:
+    """The centre and the sds, and the map that correlates the variables of `extend=`, if any."""
     layout, added, centre = target.layout, target.layout.added, target.layout.join(target.centre)
     if not len(added):
-        return dict(target.centre), ()
+        return dict(target.centre), target.sds, None
 
     def gradient(values: np.ndarray) -> np.ndarray:
         vector = centre.copy()
@@ -141,24 +139,24 @@ def _with_added_variables(
     with np.errstate(all="ignore"):
         centre[added], root = fit_gaussian(gradient, centre[added], rng)
     if root.ndim == 2:
-        return layout.split(centre), (Subspace(((added, np.eye(len(added))),), (Linear(root),)),)
-    scale = np.ones(layout.size)
-    scale[added] = root
-    return layout.split(centre), (Affine(np.zeros(layout.size), scale),)
+        return layout.split(centre), target.sds, Correlated(added, root)
+    sds = layout.join(dict.fromkeys(COUNT_VARIABLES, 1.0) | target.sds)
+    sds[added] *= root
+    return layout.split(centre), layout.split(sds), None
 
 
 def calibrate(
     target: Target, rng: np.random.Generator, advance: Callable[[int], None] = lambda done: None
 ) -> Whitening:
     specification, layout, density = target.specification, target.layout, target.log_density
-    centre, of_added = _with_added_variables(target, rng)
+    centre, sds, of_added = _with_added_variables(target, rng)
 
     def draws(pairs: int) -> np.ndarray:
         return rng.normal(size=(pairs, layout.size))
 
     def centred(steps: tuple[int, ...], is_last: bool) -> Whitening:
-        whitening = from_information(specification, layout, centre, target.sds)
-        whitening = replace(whitening, blocks=(*of_added, *whitening.blocks))
+        whitening = from_information(specification, layout, centre, sds)
+        whitening = replace(whitening, added=of_added or whitening.added)
         if is_last:
             whitening = _rescale_slow_directions(whitening, density, draws(1)[0])
         whitening = with_measurements(specification, whitening)

@@ -18,8 +18,10 @@ from pytensor.graph import Variable
 from pytensor.graph.traversal import ancestors
 
 from bayesops import _toolkit
-from bayesops._toolkit import CacheEntry, CompiledTerms, digest_of_files
-from bayesops.deconvolution.inference.posterior.target import Density, key_of
+from bayesops._toolkit import BoundTerms, CacheEntry, CompiledTerms, digest_of_files
+from bayesops.deconvolution.inference.posterior.target import Layout, key_of
+from bayesops.deconvolution.inference.posterior.whitening import Whitening
+from bayesops.deconvolution.inference.posterior.whitening_kernel import Posterior, Term, assemble
 from bayesops.deconvolution.model.density import Values
 from bayesops.deconvolution.model.specification import (
     COUNT_VARIABLES,
@@ -36,7 +38,7 @@ type Part = Literal["counts", "scale"]
 _MODEL_FOLDER = Path(__file__).parents[2] / "model"
 _SOURCE_DIGEST = digest_of_files([Path(__file__), *_MODEL_FOLDER.rglob("*.py")])
 _compiling = threading.Lock()  # PyTensor's flags are shared by a Dask worker's threads
-_extension: dict[uuid.UUID, Density] = {}  # the latest one
+_extension: dict[uuid.UUID, BoundTerms] = {}  # the latest one
 
 
 def count_terms(model: "pm.Model") -> list[Variable]:
@@ -84,9 +86,7 @@ class CompiledDensity:
             if specification.design.has_measurements and not extended
             else ["counts"]
         )
-        self._terms: list[Density] = []
-        # The scale's code has variables that this cohort may lack. They have no effect.
-        self._unused = {n: np.zeros(specification.shape_of(n)) for n in specification.data.priors}
+        self._terms: list[BoundTerms] = []
 
     def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"_terms": []}
@@ -101,13 +101,13 @@ class CompiledDensity:
         map_arrays(arrays.__setitem__, self._specification.data)
         return arrays
 
-    def _extension_term(self) -> Density:
+    def _extension_term(self) -> BoundTerms:
         if self._identity not in _extension:
             model = self._extended
             terms, shared = _toolkit.compile_terms(model, _other_terms(model), checked=True)
             terms = terms._replace(free=[key_of(self._specification, n) for n in terms.free])
             _extension.clear()
-            _extension[self._identity] = terms.given([data.get_value() for data in shared])
+            _extension[self._identity] = BoundTerms(terms, [data.get_value() for data in shared])
         return _extension[self._identity]
 
     def _load(self) -> None:
@@ -118,15 +118,28 @@ class CompiledDensity:
             for part in self._parts:
                 identity = part, self._device, self._specification
                 compiled = _entry(*identity).load_or(partial(_compile, *identity))
-                terms.append(compiled.given([arrays[name] for name in compiled.data]))
+                terms.append(BoundTerms(compiled, [arrays[name] for name in compiled.data]))
             self._terms = [*terms, self._extension_term()] if self._extended else [*terms]
 
-    def __call__(self, values: Values) -> tuple[float, Values]:
+    def _terms_for(self, layout: Layout) -> tuple[list[BoundTerms], Layout]:
+        """With the layout that they read. Their code has variables that this cohort may lack."""
         if not self._terms:
             self._load()
-        logp, gradient = self._terms[0](values)
-        for term in self._terms[1:] if len(values) > len(COUNT_VARIABLES) else ():
-            value, slopes = term(self._unused | values)
-            logp += value
-            gradient |= {name: gradient.get(name, 0.0) + slope for name, slope in slopes.items()}
-        return logp, gradient
+        terms = self._terms if len(layout.shapes) > len(COUNT_VARIABLES) else self._terms[:1]
+        unused = [name for term in terms for name in term.free if name not in layout.shapes]
+        return terms, Layout(layout.shapes | {n: self._specification.shape_of(n) for n in unused})
+
+    def __call__(self, values: Values) -> tuple[float, Values]:
+        given = Layout({name: value.shape for name, value in values.items()})
+        terms, layout = self._terms_for(given)
+        vector = layout.join(dict.fromkeys(layout.shapes, 0.0) | values)
+        logp, gradient = 0.0, np.zeros(layout.size)
+        for term in terms:
+            logp += term.call(term.table(layout.slices, layout.shapes), term.data, vector, gradient)
+        return logp, given.split(gradient)
+
+    def whitened(self, whitening: Whitening) -> Posterior:
+        """What `whitening_kernel.log_density` takes, for one thread."""
+        terms, layout = self._terms_for(whitening.layout)
+        calls = [Term(t.address, t.table(layout.slices, layout.shapes), t.data) for t in terms]
+        return assemble(whitening, calls, layout.size)

@@ -58,21 +58,18 @@ def _with_regression(specification: Specification, whitening: Whitening, kind: s
         if np.abs(step).max() < _TOLERANCE:
             break
         mode += step / max(np.abs(step).max() / _LONGEST_STEP, 1)
-    scatter = None
-    if kind == "known":
-        scatter = (
-            int(is_scatter.argmax()),
-            float(priors.SCATTER.mu),
-            float(priors.SCATTER.sigma),
-        )
     typical = np.sqrt(np.mean(sigma**2))
     regression = Regression(
         right * ~is_scatter,
         singular_values * typical,
         residuals * typical,
         measured.variance.mean(),
-        scatter,
     )
+    if kind == "known":
+        intercept, slope = map(float, priors.SCATTER.mode_and_sd())
+        regression = regression._replace(
+            position=int(is_scatter.argmax()), intercept=intercept, slope=slope
+        )
     # After another regression, that coordinate would no longer be the purest fraction's own.
     if "purest" in layout.shapes and not any(isinstance(m, Regression) for m in shared.maps):
         shear = _logit_shear(specification, _coordinate_of(whitening, "purest"), slopes, mode)

@@ -1,6 +1,7 @@
 """Run NUTS or Laplace's approximation. Each imports only what it needs, as imports take seconds."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -37,9 +38,11 @@ def _compiled_target(
     device: str,
     extend: "Callable[[pm.Model], object] | None",
     reporter: Reporter | None,
+    settings: Settings,
 ) -> tuple[Target, Recorder]:
     """With no `reporter`, compiling is left to the cluster."""
     from bayesops.deconvolution.inference.posterior.compiled import CompiledDensity
+    from bayesops.deconvolution.inference.posterior.precompile import sampler_alongside
 
     extension = None
     if extend is not None:
@@ -50,8 +53,12 @@ def _compiled_target(
     density = CompiledDensity(specification, device, extension.model if extension else None)
     target = extension.target if extension else numpy_target(specification)
     if reporter:
-        remark = "about a minute" if density.needs_compiling else "already done"
-        with reporter.task(f"Compiling ({remark})"):
+        is_new = density.needs_compiling
+        has_two_jobs = is_new and settings.method == "nuts" and settings.threads > 1
+        with (
+            reporter.task(f"Compiling ({'under a minute' if is_new else 'already done'})"),
+            sampler_alongside() if has_two_jobs else nullcontext(),
+        ):
             density(target.centre)
     return replace(target, log_density=density), Recorder(specification, extension)
 
@@ -78,13 +85,15 @@ def infer(
         target, recorder = numpy_target(specification), Recorder(specification, None)
     else:
         here = reporter if client is None else None
-        target, recorder = _compiled_target(specification, device, extend, here)
+        target, recorder = _compiled_target(specification, device, extend, here, settings)
     rng, density = np.random.default_rng([settings.seed, 0]), target.log_density
     whitening, divergence = _whitening(target, rng, client, reporter), None
     tuning: dict[str, float] = {}
     if settings.method == "nuts":
         from bayesops.deconvolution.inference.posterior import nuts
+        from bayesops.deconvolution.inference.posterior.compiled import CompiledDensity
 
+        assert isinstance(density, CompiledDensity)
         with reporter.task("Sampling") as advance:
             idata, tuning = nuts.sample(density, whitening, recorder, settings, client, advance)
     else:

@@ -10,7 +10,6 @@ is the same on any number of cores, and on a cluster.
 """
 
 import math
-import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -25,11 +24,12 @@ from bayesops import set_num_threads
 from bayesops._toolkit import Advance, num_threads
 from bayesops.deconvolution.inference import cluster
 from bayesops.deconvolution.inference.posterior.bijections import Affine
+from bayesops.deconvolution.inference.posterior.compiled import CompiledDensity
 from bayesops.deconvolution.inference.posterior.convergence import Monitor
 from bayesops.deconvolution.inference.posterior.draws import Recorder
-from bayesops.deconvolution.inference.posterior.nutpie_chain import STATS, Segment, run_segment
-from bayesops.deconvolution.inference.posterior.target import Density
+from bayesops.deconvolution.inference.posterior.nuts_kernel import STATS, Segment, run_segment
 from bayesops.deconvolution.inference.posterior.whitening import Whitening
+from bayesops.deconvolution.inference.posterior.whitening_kernel import log_density
 from bayesops.deconvolution.inputs.design import Design
 from bayesops.deconvolution.model.density import Values
 from bayesops.deconvolution.options import Settings
@@ -45,8 +45,8 @@ _JUDGED_AFTER, _TOO_MANY_DRAWS = 300, 3500
 _MOST_RESTARTS, _MOST_TUNING = 2, 1400  # bound the wait for a model that shorter steps do not mend
 _MOST_STARTS = 100  # tries for a starting point that an extension allows
 _FEWEST_DRAWS = 100  # R-hat and ESS mean little on shorter chains
-_USUAL_DRAWS = 400  # a first guess, for the progress bar
-_SEGMENT_LENGTH = 50  # draws between checks of convergence: each segment restarts nutpie
+_USUAL_DRAWS = 250  # a first guess, for the progress bar
+_SEGMENT_LENGTH = 25  # draws between checks of convergence
 _TUNING_SEGMENT_LENGTH = 10  # the step size can only change between segments
 _FIRST_STEP = 0.4  # eight of these make a trajectory
 _SHORTEST_TIME, _LONGEST_TIME = 2.4, 3.4  # of a trajectory: about pi
@@ -88,7 +88,7 @@ def _step_for(target_accept: float, step_size: float, acceptance: float) -> floa
 class _Job(NamedTuple):
     """One segment of one chain."""
 
-    density: Density
+    density: CompiledDensity
     whitening: Whitening
     trajectory: Trajectory
     length: int
@@ -96,19 +96,16 @@ class _Job(NamedTuple):
     seed: int
     is_first: bool
 
-    def run(self, stop: threading.Event | None = None) -> Segment:
-        def log_density(white: np.ndarray) -> tuple[float, np.ndarray]:
-            if stop and stop.is_set():
-                raise InterruptedError
-            return self.whitening.log_density(self.density, white)
-
+    def run(self, stop: np.ndarray | None = None) -> Segment:
         start, rng = self.start, np.random.default_rng(self.seed)
         # An extension may rule some starting points out.
         for _ in range(_MOST_STARTS if self.is_first else 0):
-            if np.isfinite(log_density(start)[0]):
+            if np.isfinite(self.whitening.log_density(self.density, start)[0]):
                 break
             start = rng.normal(size=len(start))
-        return run_segment(log_density, start, self.seed, self.length, *self.trajectory)
+        posterior = self.density.whitened(self.whitening)
+        stop = np.zeros(1, bool) if stop is None else stop
+        return run_segment(log_density, posterior, start, rng, self.length, *self.trajectory, stop)
 
 
 type _Runner = Callable[[list[_Job]], list[Segment]]
@@ -118,7 +115,7 @@ class _Chains:
     """Where each chain stands, and the means to advance them all."""
 
     def __init__(
-        self, density: Density, whitening: Whitening, settings: Settings, run: _Runner
+        self, density: CompiledDensity, whitening: Whitening, settings: Settings, run: _Runner
     ) -> None:
         self.whitening, self._density, self._run = whitening, density, run
         self._seeds = [np.random.default_rng([settings.seed, 1, n]) for n in range(settings.chains)]
@@ -159,14 +156,14 @@ def _runner(client: "Client | None", settings: Settings) -> Iterator[_Runner]:
     if client is not None:
         yield lambda jobs: list(cluster.ordered_map(client, _Job.run, [(job,) for job in jobs]))
         return
-    stop = threading.Event()
+    stop = np.zeros(1, bool)
     # Chains come first; cores beyond one for each go to the kernels.
     earlier = set_num_threads(max(settings.threads // settings.chains, num_threads()))
     with ThreadPoolExecutor(settings.threads) as pool:
         try:
             yield lambda jobs: list(pool.map(lambda job: job.run(stop), jobs))
         finally:
-            stop.set()  # after an error or Ctrl-C, the other chains end at their next step
+            stop[0] = True  # after an error or Ctrl-C, the other chains end at their next step
             set_num_threads(earlier)
 
 
@@ -201,7 +198,7 @@ class _Draws:
         self._recorder, self._rng = recorder, np.random.default_rng([settings.seed, 2])
         self._batches: list[list[Values]] = [[] for _ in range(settings.chains)]
         self._stats: list[list[dict[str, np.ndarray]]] = [[] for _ in range(settings.chains)]
-        self._monitor: Monitor | None = None
+        self._monitors: dict[str, Monitor] = {}
         self.length, self.diverged = 0, False
         self.thinned: list[Segment] = []  # whitened, in case the chains must start again
 
@@ -221,15 +218,13 @@ class _Draws:
         if self.length < _FEWEST_DRAWS:
             return _USUAL_DRAWS
 
-        def of_chains(name: str) -> np.ndarray:
+        shortfalls, chains = [], len(self._batches)
+        for name in ("proportion", *self._recorder.added):
             draws = np.concatenate([batch[name] for chain in self._batches for batch in chain])
-            return draws.reshape(len(self._batches), self.length, -1)
-
-        draws = np.concatenate(
-            [of_chains(n) for n in ("proportion", *self._recorder.added)], axis=2
-        )
-        self._monitor = self._monitor or Monitor(draws.shape[2])
-        return self.length * self._monitor.shortfall(draws)
+            draws = draws.reshape(chains, self.length, -1)
+            monitor = self._monitors.setdefault(name, Monitor(draws.shape[2], chains))
+            shortfalls.append(monitor.shortfall(draws))
+        return self.length * max(shortfalls)
 
     def to_datatree(self) -> xr.DataTree:
         posterior, axes = self._recorder.dataset(self._batches), ("chain", "draw")
@@ -242,7 +237,7 @@ class _Draws:
 
 
 def sample(
-    density: Density,
+    density: CompiledDensity,
     whitening: Whitening,
     recorder: Recorder,
     settings: Settings,

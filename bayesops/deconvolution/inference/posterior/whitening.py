@@ -12,7 +12,6 @@ tumour gets purer while the tumour profile gets less extreme. Randomised subspac
 them, and the precision within their span is whitened exactly (the Rayleigh-Ritz method).
 """
 
-import threading
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -21,6 +20,7 @@ from bayesops.deconvolution.inference.posterior.bijections import (
     Affine,
     Bijection,
     Conditionals,
+    Correlated,
     Linear,
     Mapped,
     Marginals,
@@ -43,8 +43,10 @@ _LEAST_CORRELATION = 0.4  # below this, a direction's sd is off by under 30%, wh
 _SPARE_DIRECTIONS, _SWEEPS = 6, 5  # subspace iteration finds its last few directions poorly
 _MOST_DIRECTIONS = 48  # each costs time at every step of NUTS
 _LEAST_EIGENVALUE = 1e-6  # rounding could make one negative
-# Chains would otherwise hand the GIL to and fro at every small array, which doubles their time.
-_one_at_a_time = threading.Lock()
+# These move nothing.
+NO_BLOCKS = Conditionals(np.eye(0, dtype=int), np.zeros((0, 0, 0)), *np.zeros((3, 0, 0)))
+_NO_SYMMETRIES = Symmetries(np.eye(0, dtype=int), np.eye(0), np.eye(0), 0)
+_UNCORRELATED = Correlated(np.arange(0), np.eye(0))
 
 
 @dataclass(frozen=True)
@@ -55,11 +57,17 @@ class Whitening:
     adapted: Affine  # by the warm-up of NUTS
     marginals: Marginals
     shared: Subspace  # the slow directions, then the scale's variables: they move all samples
-    blocks: tuple[Bijection, ...]
+    added: Correlated  # the variables of `extend=`
+    samples: Conditionals
+    genes: Conditionals
+    symmetries: Symmetries
+    centred: Affine
 
     @property
     def maps(self) -> list[Bijection]:
-        return [self.adapted, self.marginals, self.shared, *self.blocks]
+        optional = self.added, self.samples, self.genes, self.symmetries
+        in_use = [bijection for bijection in optional if bijection.positions.size]
+        return [self.adapted, self.marginals, self.shared, *in_use, self.centred]
 
     def __call__(self, white: np.ndarray) -> Mapped:
         return compose(self.maps, white)
@@ -81,12 +89,10 @@ class Whitening:
 
     def log_density(self, density: Density, white: np.ndarray) -> tuple[float, np.ndarray]:
         """The posterior's, in the whitened variables, with its gradient."""
-        with np.errstate(all="ignore"):  # a diverging trajectory overflows, and is rejected
-            with _one_at_a_time:
-                vector, log_jacobian, pullback = self(white)
+        with np.errstate(all="ignore"):  # a draw far out overflows, and its caller rejects it
+            vector, log_jacobian, pullback = self(white)
             logp, gradient = density(self.layout.split(vector))
-            with _one_at_a_time:
-                return logp + float(log_jacobian), pullback(self.layout.join(gradient))
+            return logp + float(log_jacobian), pullback(self.layout.join(gradient))
 
 
 def _positions(specification: Specification, layout: Layout) -> tuple[np.ndarray, np.ndarray]:
@@ -129,7 +135,7 @@ def _root(conditionals: Conditionals, index: np.ndarray) -> np.ndarray:
     root = np.linalg.inv(np.eye(places) - conditionals.regression.transpose(2, 0, 1))
     root *= conditionals.sd.T[:, None]
     order = np.empty_like(index)
-    np.put_along_axis(order, np.argsort(index), np.argsort(conditionals.index.T), axis=1)
+    np.put_along_axis(order, np.argsort(index), np.argsort(conditionals.positions.T), axis=1)
     return root[np.arange(len(index))[:, None, None], order[:, :, None], order[:, None]]
 
 
@@ -163,7 +169,8 @@ def _slow_root(
     """The square root of the covariance along the singular vectors, which make these `moves`."""
     precision = np.eye(len(moves)) + np.kron([[0, 1], [1, 0]], np.diag(correlations))
     # The likelihood does not see the symmetries being magnified, but the priors do.
-    magnified = moves + (moves[:, symmetries.index] * symmetries.weights).sum(2) @ symmetries.lines
+    distances = (moves[:, symmetries.positions] * symmetries.weights).sum(2)
+    magnified = moves + distances @ symmetries.lines
     precision += (magnified * prior) @ magnified.T - (moves * prior) @ moves.T
     eigenvalues, rotation = np.linalg.eigh(precision)
     return rotation * np.maximum(eigenvalues, _LEAST_EIGENVALUE) ** -0.5 @ rotation.T
@@ -197,7 +204,7 @@ def from_information(
     samples = Conditionals.from_covariance(of_samples, covariance, sources)
     if not of_genes.size:  # a reference fixes every profile, so the samples are independent
         shared = _shared_subspace(layout, np.zeros((0, layout.size)), np.eye(0))
-        return _assembled(layout, shared, (samples,), centre, sds)
+        return without_genes(layout, shared, samples, centre, sds)
     gene_covariance = np.linalg.inv(information.gene_precision(expected, gene_prior))
     genes = Conditionals.from_covariance(of_genes, gene_covariance, of_genes.shape[1])
 
@@ -221,11 +228,12 @@ def from_information(
     )
     root = _slow_root(correlations, moves, symmetries, prior)
     shared = _shared_subspace(layout, as_vectors(left, right), root)
-    return _assembled(layout, shared, (samples, genes, symmetries), centre, sds)
+    whitening = without_genes(layout, shared, samples, centre, sds)
+    return replace(whitening, genes=genes, symmetries=symmetries)
 
 
-def _assembled(
-    layout: Layout, shared: Subspace, blocks: tuple[Bijection, ...], centre: Values, sds: Values
+def without_genes(
+    layout: Layout, shared: Subspace, samples: Conditionals, centre: Values, sds: Values
 ) -> Whitening:
     zeros, ones = np.zeros(layout.size), np.ones(layout.size)
     scales = layout.join(dict.fromkeys(COUNT_VARIABLES, 1.0) | sds)
@@ -234,5 +242,9 @@ def _assembled(
         Affine(zeros, ones),
         Marginals(zeros, ones, zeros),
         shared,
-        (*blocks, Affine(layout.join(centre), scales)),
+        _UNCORRELATED,
+        samples,
+        NO_BLOCKS,
+        _NO_SYMMETRIES,
+        Affine(layout.join(centre), scales),
     )
