@@ -65,7 +65,7 @@ def compiled(source, architecture):
 def test_compiles_without_warnings_or_spills(source, architecture):
     cubin, log = compiled(source, architecture)
     assert cubin.startswith(b"\x7fELF")
-    assert "warning" not in log
+    assert not re.search("warning(?!: Architectures prior)", log)  # CUDA 12 deprecates old cards
     kernels = re.findall(r"^KERNEL (\w+)", source.path.read_text(), re.MULTILINE)
     for kernel in kernels:
         report = re.search(

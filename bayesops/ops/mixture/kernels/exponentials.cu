@@ -1,8 +1,9 @@
 // The first sum: e = exp(offset + latents @ basis), its totals Z, and the gains.
 #include "common.h"
 
+// On sm_120, two groups in float64 would spill registers.
 #undef RESIDENT_GROUPS
-#define RESIDENT_GROUPS 2
+#define RESIDENT_GROUPS (__CUDA_ARCH__ >= 1200 && !SINGLE ? 1 : 2)
 
 // A thread has EDGE samples of EDGE genes in registers, so a value from shared memory is used EDGE
 // times. A team has the same samples, and its genes make up a strip.
