@@ -153,9 +153,7 @@ class Recording:
             return self._function(replaying_gpu, *(placed[n] for n in range(len(arrays))))
 
         # A first run loads the kernels, plans the transforms and finds the scratch memory.
-        launches = gpu.totals["launches"]
         outputs = run()
-        launches = gpu.totals["launches"] - launches
         device.synchronize()
 
         # From now on, outputs are computed straight into their places in one buffer.
@@ -179,7 +177,10 @@ class Recording:
             for position in read_apart:
                 device.read(results[position].buffer, host_bytes[position])
 
+        # Counted in this run, since the first may close other lanes, which adds theirs.
+        launches = gpu.totals["launches"]
         launch = queue.record(step)
+        launches = gpu.totals["launches"] - launches
         gpu.totals["launches"] -= 2 * launches  # the lane counts its own
         cost = Counter({"launches": launches, "waits": 1})
         cost["bytes uploaded"] = sum(part.size for part in staging.values())
