@@ -188,7 +188,8 @@ def compare(
         warnings.insert(0, Caution("repeated_subjects", words))
 
     of_fit = list(zip(fitted.warning_codes, fitted.warnings, strict=True))
-    if not fitted.converged:
+    # Purities are exact whenever the approximation of the rest has passed its check.
+    if record.fell_short(fitted.run) if "signature" in fitted.run else not fitted.converged:
         of_fit.append(("rough_fit", fitted.run["convergence"]))
     earlier = [Caution(code, f"Of the fit: {words}") for code, words in of_fit]
     files = [] if isinstance(samples, pd.DataFrame) else [sheet]
