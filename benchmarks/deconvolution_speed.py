@@ -1,6 +1,6 @@
 """`deconvolve` beside the same model in plain PyMC, and its growth with the cohort.
 
-Name a part (step, scale) to run only that.
+Name a part (step, cores, scale) to run only that.
 """
 
 import logging
@@ -20,15 +20,20 @@ import pytensor.tensor as pt
 
 import bayesops as bo
 from bayesops.deconvolution.inference.pilot.with_samples import fit_pilot
-from bayesops.deconvolution.inference.posterior import calibration
+from bayesops.deconvolution.inference.posterior import calibration, nuts
 from bayesops.deconvolution.inference.posterior.compiled import CompiledDensity, count_terms
+from bayesops.deconvolution.inference.posterior.draws import Recorder
+from bayesops.deconvolution.inference.posterior.nuts_kernel import run_segment
 from bayesops.deconvolution.inference.posterior.target import numpy_target
+from bayesops.deconvolution.inference.posterior.whitening_kernel import log_density
 from bayesops.deconvolution.inputs.cohort import assemble
 from bayesops.deconvolution.inputs.design import make_design
 from bayesops.deconvolution.model.pymc_model import build_model
 from bayesops.deconvolution.model.specification import COUNT_VARIABLES
+from bayesops.deconvolution.options import check_settings
 from benchmarks.cohorts import real_cohort, write_large_cohort
 
+_DEPTH = 6  # of the trajectory that is timed
 _TASKS = {300: ("read", "fit", "apply"), 3000: ("read", "apply")}
 
 
@@ -62,12 +67,37 @@ def step() -> None:
     rng = np.random.default_rng(1)
     whitening = calibration.calibrate(numpy_target(specification), rng)
     white = rng.normal(size=whitening.layout.size)
-    densities = {"bayesops": CompiledDensity(specification, "cpu"), "plain PyMC": plain}
+    posterior = CompiledDensity(specification, "cpu").whitened(whitening)
+
+    def compiled() -> tuple[float, np.ndarray]:
+        """A whole trajectory, with steps of size zero, which never turns."""
+        found = run_segment(log_density, posterior, white, rng, 1, 0.0, _DEPTH, np.zeros(1, bool))
+        return found.stats["logp"][0], found.gradients[0]
+
     seconds = race(
-        {name: partial(whitening.log_density, d, white) for name, d in densities.items()}
+        {"bayesops": compiled, "plain PyMC": partial(whitening.log_density, plain, white)}
     )
+    seconds["bayesops"] /= 2**_DEPTH
     rows = [[name, 1e3 * time, time / seconds["bayesops"]] for name, time in seconds.items()]
     print_table("One step of NUTS on rnamix", ["Model", "ms", "Over bayesops"], rows)
+
+
+def cores() -> None:
+    """Four chains on rnamix, with their warm-up."""
+    counts, sheet, _ = real_cohort("rnamix")
+    specification = fit_pilot(make_design(assemble(counts, sheet, None, None), 600), None)
+    density, recorder = CompiledDensity(specification, "cpu"), Recorder(specification, None)
+    whitening = calibration.calibrate(numpy_target(specification), np.random.default_rng(1))
+
+    def seconds(threads: int, draws: int) -> float:
+        settings = check_settings("nuts", draws, draws, 4, None, threads, 1)
+        start = time.perf_counter()
+        nuts.sample(density, whitening, recorder, settings, None, lambda *progress: None)
+        return time.perf_counter() - start
+
+    seconds(1, 2)
+    one, two = seconds(1, 100), seconds(2, 100)
+    print_table("Sampling, seconds", ["One core", "Two", "Speed-up"], [[one, two, one / two]])
 
 
 def _run(name: str, folder: Path) -> None:
@@ -105,6 +135,6 @@ if __name__ == "__main__":
     if sys.argv[1:2] == ["--task"]:
         _run(sys.argv[2], Path(sys.argv[3]))
     else:
-        for part in (step, scale):
+        for part in (step, cores, scale):
             if part.__name__ in sys.argv[1:] or len(sys.argv) == 1:
                 part()

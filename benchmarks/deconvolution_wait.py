@@ -2,11 +2,12 @@
 
 The caches start empty, and the demo fills them. The case "anchors" is the first with fractions in
 its sheet, for which the command compiles once more; lusc has some too. Name cases to run only
-those, after the demo.
+those, after the demo. `--beside CHECKOUT` times another version too, in turns.
 """
 
 import argparse
 import compileall
+import csv
 import os
 import subprocess
 import sys
@@ -21,7 +22,7 @@ from bayesops.deconvolution.simulate import simulate_cohort
 from benchmarks.cohorts import data_folder, write_large_cohort
 
 CHECKOUT = Path(__file__).parent.parent
-CASES = ("demo", "seqc", "rnamix", "anchors", "lusc", "3000")
+CASES = ("demo", "seqc", "rnamix", "newman", "anchors", "lusc", "3000")
 WITH_LAPLACE = ("seqc", "rnamix", "lusc")
 
 
@@ -29,11 +30,16 @@ class Cost(NamedTuple):
     cpu_seconds: float
     wall_seconds: float
     peak_gb: float
+    least_ess: float
 
 
 def _arguments(case: str, work: Path) -> list[str]:
     if case == "demo":
         return ["demo"]
+    if case == "newman":
+        folder = data_folder(case)
+        cells = ["--reference", str(folder / "reference.h5ad"), "--cell-type", "cell_type"]
+        return ["deconvolve", str(folder / "tpm.csv.gz"), *cells, "--seed", "1"]
     if case == "anchors":
         counts, sheet = work / "anchors.csv", work / "anchors-sheet.csv"
         cohort = simulate_cohort(mixtures=8, anchors=3)
@@ -48,9 +54,9 @@ def _arguments(case: str, work: Path) -> list[str]:
     return ["deconvolve", str(counts), "--samples", str(sheet), "--seed", "1", *tumour]
 
 
-def _measure(caches: Path, arguments: list[str], output: Path) -> Cost:
+def _measure(checkout: Path, caches: Path, arguments: list[str], output: Path) -> Cost:
     """Run the command in a new process."""
-    compileall.compile_dir(CHECKOUT / "bayesops", quiet=1)  # as an installer does
+    compileall.compile_dir(checkout / "bayesops", quiet=1)  # as an installer does
     environment = os.environ | {
         "PYTENSOR_FLAGS": f"base_compiledir={caches / 'pytensor'}",
         "NUMBA_CACHE_DIR": str(caches / "numba"),
@@ -58,31 +64,37 @@ def _measure(caches: Path, arguments: list[str], output: Path) -> Cost:
     }
     command = [sys.executable, "-m", "bayesops", *arguments, "-o", output, "--force", "--quiet"]
     start = time.perf_counter()
-    process = subprocess.Popen(command, cwd=CHECKOUT, env=environment, stdout=subprocess.DEVNULL)
+    process = subprocess.Popen(command, cwd=checkout, env=environment, stdout=subprocess.DEVNULL)
     _, status, usage = os.wait4(process.pid, 0)
     if os.waitstatus_to_exitcode(status) not in (0, 3):  # not converged, but timed
         sys.exit(f"{' '.join(arguments)} failed.")
-    return Cost(usage.ru_utime + usage.ru_stime, time.perf_counter() - start, usage.ru_maxrss / 1e6)
+    wall = time.perf_counter() - start
+    with open(output / "proportions.csv", encoding="utf-8") as table:
+        least_ess = min(float(row["ess_bulk"] or "nan") for row in csv.DictReader(table))
+    return Cost(usage.ru_utime + usage.ru_stime, wall, usage.ru_maxrss / 1e6, least_ess)
 
 
-def measure_cases(cases: list[str], work: Path) -> None:
+def measure_cases(cases: list[str], checkouts: list[Path], work: Path) -> None:
     rows = []
     for case in dict.fromkeys(["demo", *cases]):
         arguments = _arguments(case, work)
-        methods = ["nuts", "laplace"] if case in WITH_LAPLACE else ["nuts"]
-        for method in methods:
-            cost = _measure(work / "caches", [*arguments, "--method", method], work / "result")
-            print(case, method, cost, file=sys.stderr)
-            rows.append([case, method, *cost])
-    header = ["Case", "Method", "CPU seconds", "Wall seconds", "Peak GB"]
+        runs = [(n, "nuts") for n in range(len(checkouts))]
+        for n, method in runs + [(0, "laplace")] * (case in WITH_LAPLACE):
+            caches, output = work / f"caches-{n}", work / f"result-{n}"
+            cost = _measure(checkouts[n], caches, [*arguments, "--method", method], output)
+            rows.append([case, "the other" if n else "this", method, *cost])
+            print(*rows[-1], file=sys.stderr)
+    header = ["Case", "Checkout", "Method", "CPU seconds", "Wall seconds", "Peak GB", "Least ESS"]
     print_table("The command, from start to end", header, rows)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", help=f"any of {', '.join(CASES)}")
+    parser.add_argument("--beside", type=Path, metavar="CHECKOUT")
     options = parser.parse_args()
     if unknown := set(options.cases) - set(CASES):
         parser.error(f"There is no case {unknown.pop()!r}. Choose from {', '.join(CASES)}.")
     with tempfile.TemporaryDirectory() as scratch:
-        measure_cases(options.cases or list(CASES), Path(scratch))
+        checkouts = [CHECKOUT, *filter(None, [options.beside])]
+        measure_cases(options.cases or list(CASES), checkouts, Path(scratch))
