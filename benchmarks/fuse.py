@@ -3,12 +3,14 @@
 from benchmarks.harness import Contender, best_times, print_table, race, run_checks  # isort: skip
 
 import gc
+import json
 import logging
 import os
 import subprocess
 import sys
 import tempfile
 import tracemalloc
+from functools import partial
 
 import numpy as np
 import pymc as pm
@@ -100,55 +102,65 @@ def scaling() -> None:
         step()
         bo.set_num_threads(previous)
 
-    rows = []
+    rows, fuse = [], bo.fuse  # its first use imports modules, whose memory must not count
     for count in (500_000, 2_000_000):
         model = BY_ROWS["Negative binomial"](count)
         tracemalloc.start()
-        fused = bo.fuse(model)
+        fused = fuse(model)
         gc.collect()
         held, peak = (size / count for size in tracemalloc.get_traced_memory())
         tracemalloc.stop()
         step = by_default(fused)
-        times = best_times({str(n): lambda n=n, step=step: on_threads(step, n) for n in (1, 2)})
+        times = best_times({str(n): partial(on_threads, step, n) for n in (1, 2)}, rounds=15)
         rows.append([f"{count:,}", 1e9 * times["1"] / count, held, peak, times["1"] / times["2"]])
     header = ["Rows", "ns a row", "Bytes held a row", "Peak bytes a row", "Two threads over one"]
     print_table("The negative binomial, fused", header, rows)
 
 
 _SAMPLE = """
-import sys, time, pymc as pm, bayesops as bo
+import json, os, sys, time, arviz as az, pymc as pm, bayesops as bo
 from benchmarks.fuse_models import BY_ROWS
-name, way, rows, draws = sys.argv[1:]
-options = {"random_seed": 1, "quiet": True, "discard_tuned_samples": False}
-model, start = BY_ROWS[name](int(rows)), time.process_time()
+name, way, rows, options = sys.argv[1:]
+model = BY_ROWS[name](int(rows))
+began, before = time.perf_counter(), sum(os.times()[:4])
 with bo.fuse(model) if way == "fused" else model:
-    idata = pm.sample(int(draws), tune=int(draws), chains=1, **options)
-steps = (idata[group]["n_steps"].sum() for group in ("warmup_sample_stats", "sample_stats"))
-print(time.process_time() - start, int(sum(steps)))
+    idata = pm.sample(random_seed=1, quiet=True, discard_tuned_samples=False, **json.loads(options))
+seconds = time.perf_counter() - began, sum(os.times()[:4]) - before
+stats = [idata[group]["n_steps"] for group in ("warmup_sample_stats", "sample_stats")]
+length = f"{len(stats[0])} x ({stats[0].shape[1]} + {stats[1].shape[1]})"
+ess = min(float(values.min()) for values in az.ess(idata).values())
+print(json.dumps([length, int(sum(steps.sum() for steps in stats)), round(ess), *seconds]))
 """
 
 
 def sampling() -> None:
-    """Set FUSE_ROWS and FUSE_DRAWS for a shorter run than the default, which may take an hour."""
-    size = os.environ.get("FUSE_ROWS", str(ROWS)), os.environ.get("FUSE_DRAWS", "1000")
+    """`pm.sample()` with its defaults, each time in a new process. It may take an hour.
 
-    def seconds_and_gradients(name: str, way: str) -> tuple[float, int]:
+    For a shorter run, set FUSE_ROWS, FUSE_CHAINS, FUSE_TUNE or FUSE_DRAWS.
+    """
+    count = os.environ.get("FUSE_ROWS", str(ROWS))
+    given = {name: os.environ.get(f"FUSE_{name.upper()}") for name in ("chains", "tune", "draws")}
+    options = json.dumps({name: int(value) for name, value in given.items() if value})
+
+    def from_empty_caches(name: str, way: str) -> list:
         with tempfile.TemporaryDirectory() as caches:
             variables = dict.fromkeys(("NUMBA_CACHE_DIR", "BAYESOPS_CACHE_DIR"), caches)
             variables["PYTENSOR_FLAGS"] = f"base_compiledir={caches}"
-            command = [sys.executable, "-c", _SAMPLE, name, way, *size]
-            words = subprocess.check_output(command, env=os.environ | variables).split()
-        return float(words[-2]), int(words[-1])
+            command = [sys.executable, "-c", _SAMPLE, name, way, count, options]
+            output = subprocess.check_output(command, env=os.environ | variables)
+        row = [name, way, *json.loads(output.splitlines()[-1])]
+        print(*row, file=sys.stderr, flush=True)  # since the table is long in coming
+        return row
 
-    rows = []
+    rows, gains = [], []
     for name in FLIGHTS:
-        fused, plain = (seconds_and_gradients(name, way) for way in ("fused", "plain"))
-        rows.append([name, *fused, *plain, plain[0] / fused[0]])
-        print(*rows[-1], file=sys.stderr)  # since the table is long in coming
-    rows.append(["Geometric mean", *[""] * 4, np.exp(np.log([row[-1] for row in rows]).mean())])
-    title = "pm.sample from empty caches: {} rows, one chain of twice {} draws, CPU seconds"
-    header = ["Model", "Fused", "Its gradients", "PyMC", "Its gradients", "x PyMC"]
-    print_table(title.format(*size), header, rows)
+        fused, plain = (from_empty_caches(name, way) for way in ("fused", "PyMC"))
+        gains.append(plain[-2] / fused[-2])
+        rows += [[*fused, gains[-1]], [*plain, ""]]
+    rows.append(["Geometric mean", *[""] * 6, np.exp(np.log(gains).mean())])
+    header = ["Model", "Way", "Chains x (tuning + draws)", "Gradients", "Smallest ESS"]
+    header += ["Seconds", "CPU seconds", "x PyMC"]
+    print_table(f"pm.sample from empty caches, on {int(count):,} flights", header, rows)
 
 
 if __name__ == "__main__":
