@@ -15,7 +15,8 @@ import numpy as np
 import pytensor.scalar as ps
 import pytensor.tensor as pt
 from pymc.logprob.utils import CheckParameterValue
-from pytensor.graph import Constant, Op, Variable
+from pytensor.graph import Apply, Constant, Op, Variable
+from pytensor.graph.traversal import walk
 from pytensor.tensor.basic import (
     Alloc,
     ExtractDiag,
@@ -41,19 +42,25 @@ from pytensor.tensor.subtensor import (
 from bayesops.fusion.leaves import Column, Index, Leaves, as_arrays
 from bayesops.ops.rowwise.functions import exp, log
 from bayesops.ops.rowwise.scalars import apply_op
-from bayesops.ops.rowwise.steps import NoKernelError, Value, is_infinite
+from bayesops.ops.rowwise.steps import NoKernelError, Value, is_infinite, needed_for
 from bayesops.rows import graphs
 
 _MOST_PER_ROW = 256  # elements of one variable; beyond that, BLAS does as well as a kernel
 _MOST_STEPS = 6000  # a longer formula takes more than some seconds to compile
+_LARGEST_EXACT_INTEGER = 2**53  # in float64
 
 
 class Elements:
-    """`shape` is that of the rows. `known` serves only to find the shapes of a frozen graph."""
+    """`shape` is that of the rows. `known` serves only to find the shapes of a frozen graph.
 
-    def __init__(self, shape: tuple[int, ...], known: graphs.Values) -> None:
+    A call of the kernel takes `rows_at_once`, by default all.
+    """
+
+    def __init__(
+        self, shape: tuple[int, ...], known: graphs.Values, rows_at_once: int | None = None
+    ) -> None:
         self.shape, self.rows, self.known = shape, math.prod(shape), known
-        self.leaves = Leaves(self.rows)
+        self.leaves = Leaves(self.rows, rows_at_once or self.rows)
         self.every_row = self.leaves.unravel(np.arange(self.rows), shape)
         self.followed: set[Variable] = set()
         self._found: dict[tuple[Variable, Index], Value] = {}
@@ -69,6 +76,16 @@ class Elements:
 
     def size_of(self, variable: Variable) -> int:
         return math.prod(self.shape_of(variable))
+
+    def row_of(self, variable: Variable) -> Value:
+        """The formula of a variable that has the rows' shape."""
+        try:
+            result = self.at(variable, self.every_row)
+        except RecursionError:
+            raise NoKernelError("the formula of one row is too long") from None
+        if not any(value.name in ("parameter", "gather") for value in needed_for([result])):
+            raise NoKernelError("it does not depend on the parameters")
+        return result
 
     def at(self, variable: Variable, index: Index) -> Value:
         """The index is broadcast to the variable, from the right."""
@@ -113,6 +130,8 @@ class Elements:
     @_follow.register(Elemwise)
     def _elementwise(self, op: Op, output: Variable, index: Index) -> Value | None:
         node = output.owner
+        if _needs_long_integers(node):
+            return None
         operands = [self.at(source, index) for source in node.inputs]
         if op.scalar_op == ps.gammaln:
             return self.leaves.gammaln(*operands)
@@ -266,6 +285,19 @@ class Elements:
             else:
                 once &= self.leaves.read(part.all(), (), ())
         return (once & in_each_row.apply("all")).select(self.at(value, index), -math.inf)
+
+
+def _needs_long_integers(node: Apply) -> bool:
+    """Whether it computes with integers that a float would round, such as times in nanoseconds."""
+
+    def integer_inputs(variable: Variable) -> list[Variable]:
+        sources = variable.owner.inputs if variable.owner else []
+        return [source for source in sources if "int" in getattr(source.type, "dtype", "")]
+
+    if any(variable.dtype.startswith("float") for variable in (*node.inputs, *node.outputs)):
+        return False
+    arrays = filter(graphs.is_array, walk(node.outputs, integer_inputs))
+    return any(abs(array.data).max(initial=0) > _LARGEST_EXACT_INTEGER for array in arrays)
 
 
 def _conjuncts(condition: Variable) -> Iterator[Variable]:

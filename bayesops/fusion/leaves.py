@@ -1,10 +1,13 @@
 """What a row's formula reads: columns of data, and the values that PyTensor computes for it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 
 import numpy as np
 import pytensor.tensor as pt
 from pytensor.graph import Variable
+from pytensor.tensor.basic import Join
 
 from bayesops.ops.rowwise.scalars import in_pytensor
 from bayesops.ops.rowwise.steps import Builder, NoKernelError, Value, needed_for
@@ -29,6 +32,16 @@ def as_arrays(index: Index) -> tuple[int | np.ndarray, ...]:
     return tuple(entry.data if isinstance(entry, Column) else entry for entry in index)
 
 
+class _EndToEnd(Join):
+    """Its gradient is cut into slices, since Numba takes over a second to compile a `Split`."""
+
+    def pullback(
+        self, inputs: Sequence[Variable], outputs: Sequence[Variable], grads: Sequence[Variable]
+    ) -> list[Variable]:
+        edges = accumulate((part.type.shape[0] or part.shape[0] for part in inputs), initial=0)
+        return [grads[0][start:stop] for start, stop in pairwise(edges)]
+
+
 class Packed:
     """Variables that lie end to end in one vector."""
 
@@ -46,16 +59,12 @@ class Packed:
 
     def vector(self) -> Variable:
         parts = [pt.as_tensor(variable).astype("float64").ravel() for variable in self.starts]
-        return (
-            pt.specify_shape(pt.concatenate(parts), self.size)
-            if parts
-            else pt.constant(np.empty(0))
-        )
+        return _EndToEnd(0)(*parts) if parts else pt.constant(np.empty(0))
 
 
 class Leaves:
-    def __init__(self, rows: int) -> None:
-        self.rows = rows
+    def __init__(self, rows: int, rows_at_once: int) -> None:
+        self.rows, self._rows_at_once = rows, rows_at_once
         self.builder = Builder()
         self.columns: list[np.ndarray] = []
         self.parameters, self.lookups = Packed(), Packed()
@@ -115,7 +124,7 @@ class Leaves:
         if not data or any(value.name in ("index", "all") for value in values):
             return x.apply("gammaln")
         examples, kinds = distinct_rows(list(data.values()))
-        if len(examples) * _ROWS_PER_LOOKUP > self.rows:
+        if len(examples) * _ROWS_PER_LOOKUP > self._rows_at_once:
             return x.apply("gammaln")
         known = {value: pt.constant(column[examples]) for value, column in data.items()}
         known |= self._scalars

@@ -8,6 +8,7 @@ import pytensor
 import pytensor.tensor as pt
 from pymc import Model, modelcontext
 from pymc.pytensorf import rewrite_pregrad
+from pytensor.compile import SharedVariable
 from pytensor.graph import Variable, rewrite_graph
 from pytensor.graph.basic import clone_get_equiv
 from pytensor.graph.replace import graph_replace
@@ -119,8 +120,10 @@ def _fuse_terms(model: Model, device: str) -> tuple[dict[Variable, Variable], li
     }
     totals, reasons = {}, []
     for factor in factors:
+        (term,) = model.logp([factor], sum=False)
         try:
-            total, summary = _fuse_factor(model, factor, inputs, dict(known), device)
+            _require_fixed_data(term)
+            total, summary = fuse_factor(model, factor, term, inputs, dict(known), device)
         except NoKernelError as reason:
             reasons.append(f"Left '{factor.name}' as it was: {reason}.")
             _log.info(reasons[-1])
@@ -130,26 +133,41 @@ def _fuse_terms(model: Model, device: str) -> tuple[dict[Variable, Variable], li
     return totals, reasons
 
 
-def _fuse_factor(
+def _require_fixed_data(term: Variable) -> None:
+    for root in graph_inputs([term]):
+        if isinstance(root.type, RandomType):
+            raise NoKernelError("its log-density is random, as with pm.Minibatch")
+        if isinstance(root, SharedVariable):  # the original model's, through a user's function
+            raise NoKernelError(
+                f"its log-density reads the data '{root.name}' from outside the distribution, so "
+                "they may still change. Pass them to it as a parameter"
+            )
+
+
+def fuse_factor(
     model: Model,
     factor: Variable,
+    term: Variable,
     inputs: dict[Variable, Variable],
     known: graphs.Values,
     device: str,
 ) -> Fused:
-    def frozen(variables: list[Variable]) -> list[Variable]:
-        """In the form that PyMC differentiates, such as softplus for the log of a sigmoid."""
-        variables = graphs.freeze(*as_plain_tensors(variables, inputs), known)
-        if not model.check_bounds:
-            variables = rewrite_graph(variables, ["canonicalize", "local_remove_check_parameter"])
-        return graphs.freeze(rewrite_pregrad(variables), {}, known)
+    """The total of a factor, from its pointwise term. `inputs` replaces the value variables."""
 
-    terms = model.logp([factor], sum=False)
-    if any(isinstance(root.type, RandomType) for root in graph_inputs(terms)):
-        raise NoKernelError("its log-density is random, as with pm.Minibatch")
+    def frozen(variables: list[Variable]) -> list[Variable]:
+        variables = graphs.freeze(*as_plain_tensors(variables, inputs), known)
+        return graphs.freeze(as_differentiated(variables, model.check_bounds), {}, known)
+
     if factor in model.observed_RVs and isinstance(factor.owner.op, mixtures.FAMILIES):
         parameters = model.replace_rvs_by_values(factor.owner.op.dist_params(factor.owner))
         arguments = frozen([model.rvs_to_values[factor], *parameters])
         if mixture := mixtures.fuse_mixture(arguments, known, model.check_bounds, device):
             return mixture
-    return fuse_sums(frozen(terms)[0], known, device)
+    return fuse_sums(frozen([term])[0], known, device)
+
+
+def as_differentiated(variables: list[Variable], check_bounds: bool) -> list[Variable]:
+    """Rewrite in place to the form that PyMC differentiates, such as softplus for log(sigmoid)."""
+    if not check_bounds:
+        variables = rewrite_graph(variables, ["canonicalize", "local_remove_check_parameter"])
+    return rewrite_pregrad(variables)

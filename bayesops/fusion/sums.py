@@ -57,13 +57,7 @@ def _fuse_sum(rows: Variable, known: graphs.Values, device: str) -> Fused:
     if not math.prod(shape):
         raise NoKernelError("it has no rows")
     elements = Elements(shape, known)
-    leaves = elements.leaves
-    try:
-        result = elements.at(rows, elements.every_row)
-    except RecursionError:
-        raise NoKernelError("the formula of one row is too long") from None
-    if not leaves.parameters.size:
-        raise NoKernelError("it does not depend on the parameters")
+    result, leaves = elements.row_of(rows), elements.leaves
     lengths = leaves.parameters.size, leaves.lookups.size
     op, tables, distinct = row_sum(result, leaves.columns, elements.rows, lengths, device)
     if not costs.would_gain(elements, listing_of(op.steps, True), distinct, device):

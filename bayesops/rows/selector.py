@@ -46,6 +46,10 @@ class Column(NamedTuple):
     data: np.ndarray
     batch: Variable
 
+    def repeated_to(self, rows: int) -> np.ndarray:
+        """A shorter data set is repeated, to go beside a longer one."""
+        return self.data if len(self.data) == rows else self.data[np.arange(rows) % len(self.data)]
+
 
 class RowSelector:
     """Builds batch versions of frozen variables, and collects the data that they need.

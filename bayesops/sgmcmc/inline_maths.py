@@ -1,7 +1,7 @@
 """Compile link and activation functions inline, so that a loop over rows can be vectorised.
 
-PyTensor's call the C library for each element, which is most of the cost of a logistic regression
-or a small network. The exchange is made only in the functions that these samplers compile.
+PyTensor's call the C library for each element, which is most of the cost of a network too large
+for a fused kernel. The exchange is made only in the functions that these samplers compile.
 """
 
 from collections.abc import Callable, Sequence

@@ -24,7 +24,7 @@ from bayesops._internals.of_pytensor import dispatcher_of
 from bayesops._wording import listed
 from bayesops.ops.framework.data import FrozenInput
 from bayesops.rows import Column, graphs
-from bayesops.sgmcmc import likelihood, resident, standardising, work
+from bayesops.sgmcmc import fused_terms, likelihood, resident, standardising, work
 from bayesops.sgmcmc.inline_maths import compile_for_any_data, numba_mode
 from bayesops.sgmcmc.kernels import centring, gradients
 
@@ -91,30 +91,29 @@ class Target:
         # Each call also pays for every parameter.
         work_per_call = max(work_per_call, 8 * self.cost.fixed)
         self._rows_per_call = max(16, int(work_per_call / self.cost.per_row))
-        self.table, self._edges = _tabulate(split.columns, split.n_rows)
+        terms = fused_terms.with_kernels(model, split, inputs, self._known(point), weights)
+        self.table, self._edges = _tabulate(terms.columns, split.n_rows)
         with model:
-            self._compile(split, weights, point)
+            self._compile(terms, weights, point)
         self._address: int | None = None
         self.work_done = 0.0
         self.centring = centring.identity()
 
-    def _compile(self, split: likelihood.Split, weights: Variable, point: Point) -> None:
-        position = pt.tensor("position", dtype="float64", shape=(self.size,))
-        prior_weight = pt.tensor("prior_weight", dtype="float64", shape=(1,))
-        batch, conditions = pt.dvector("batch"), pt.dvector("others")
-        unbatched = FrozenInput.like(pt.dvector("unbatched"))
-        count = weights.shape[0]
+    def _compile(self, terms: fused_terms.Terms, weights: Variable, point: Point) -> None:
+        position, prior_weight = _vector("position", self.size), _vector("prior_weight", 1)
+        batch, count = pt.dvector("batch"), weights.shape[0]
 
         # Set-up can switch each term off, to study the rest.
-        whole = {name: term for name, term in split.terms.items() if term in split.whole}
-        self._switches = {name: pt.dscalar() for name in whole}
-        logp = pt.add(0.0, *(self._switches[name] * term.sum() for name, term in whole.items()))
+        self._switches = {name: pt.dscalar() for name in terms.whole}
+        logp = pt.add(0.0, *(self._switches[name] * x.sum() for name, x in terms.whole.items()))
         logp *= prior_weight[0]
-        pointwise = [pt.add(*split.pointwise).astype("float64")] if split.pointwise else []
-        if pointwise:
-            logp += (weights * pointwise[0]).sum()
+        parts = [pt.add(*terms.plain).astype("float64")] if terms.plain else []
+        if parts:
+            logp += (weights * parts[0]).sum()
+        for fused in terms.fused:
+            logp, parts = logp + fused.total, [*parts, fused.pointwise]
 
-        outputs = [logp, *pointwise]
+        outputs = [logp, pt.add(*parts)] if parts else [logp]
         sampled = self._inputs | {name: e.standardised for name, e in self.effects.items()}
         settings = dict.fromkeys(self._switches.values(), np.ones(()))
         if self.effects:
@@ -126,14 +125,17 @@ class Target:
             }
         others = {name: v for name, v in self._inputs.items() if name not in self.slices}
         held = graphs.large_constants(outputs)
+        # Static lengths spare each part a check of its shape, which Numba is slow to compile.
+        unbatched = FrozenInput.like(_vector("unbatched", sum(array.data.size for array in held)))
         self.unbatched, unpacked = _pack({array: array.data for array in held}, unbatched)
         variable = {v: point[name] for name, v in others.items()} | settings
+        conditions = _vector("others", sum(np.size(array) for array in variable.values()))
         self._others, unpacked_others = _pack(variable, conditions)
         self._places = _lay_out({v: np.size(array) for v, array in variable.items()})
         self.other_slices = _lay_out({name: np.size(point[name]) for name in others})
         unpacked |= unpacked_others
-        for column, start, end in zip(split.columns, self._edges, self._edges[1:], strict=False):
-            flat = batch[int(start) * count : int(end) * count]
+        for column, start, end in zip(terms.columns, self._edges, self._edges[1:], strict=False):
+            flat = batch[int(start) * count : int(end) * count] if terms.columns[1:] else batch
             unpacked[column.batch] = _unpack(flat, column.batch, (count, *column.data.shape[1:]))
         free = {self.names[name]: sampled[name] for name in self.slices}
         # Data become plain inputs first: the rewrites would fold constants into new ones.
@@ -347,6 +349,10 @@ def _lay_out[Key](sizes: Mapping[Key, int]) -> dict[Key, slice]:
     return {key: slice(*ends[i : i + 2]) for i, key in enumerate(sizes)}
 
 
+def _vector(name: str, length: int) -> Variable:
+    return pt.tensor(name, dtype="float64", shape=(length,))
+
+
 def _pack(
     arrays: Mapping[Variable, np.ndarray], flat: Variable
 ) -> tuple[np.ndarray, dict[Variable, Variable]]:
@@ -364,8 +370,7 @@ def _tabulate(columns: Sequence[Column], n_rows: int) -> tuple[np.ndarray, np.nd
     edges = np.cumsum([0, *(column.data[0].size for column in columns)])
     table = np.empty((n_rows, edges[-1]))
     for column, start, end in zip(columns, edges, edges[1:], strict=False):
-        rows = column.data.reshape(len(column.data), -1)
-        table[:, start:end] = rows if len(rows) == n_rows else rows[np.arange(n_rows) % len(rows)]
+        table[:, start:end] = column.repeated_to(n_rows).reshape(n_rows, -1)
     return table, edges
 
 

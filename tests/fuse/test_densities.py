@@ -124,17 +124,43 @@ def named_dims(d):
     pmd.StudentT("y", nu=4, mu=mean, sigma=pmd.HalfNormal("s"), observed=observed)
 
 
-@pytest.mark.extra
+def nanoseconds(d):
+    times = 1_700_000_000_000_000_000 + np.arange(d.rows)
+    is_later = times >= times[0] + pm.DiscreteUniform("change", 0, d.rows)
+    pm.Poisson("y", pt.exp(pt.switch(is_later, pm.Normal("a"), linear(d))), observed=d.count)
+
+
+def integers_that_wrap_around(d):
+    unsigned = pt.as_tensor(d.level.astype("uint8")) - (d.x > pm.Normal("knot"))
+    short = pm.Poisson("k", 60_000).astype("int32") * (30_000 * d.count).astype("int32")
+    LIKELIHOODS["negative binomial"](linear(d) + unsigned / 300 + (short < 0), d)
+
+
+def a_total_size_and_narrow_negative_indices(d):
+    effects = pm.Normal("effects", shape=(7, 11))[(d.group - 7).astype("int8"), -d.item]
+    pm.Poisson("y", pt.exp(effects + linear(d)), observed=d.count, total_size=12_345)
+
+
 @pytest.mark.parametrize(
     "build",
     [
-        coupled_rows,
-        discrete_parameters,
-        missing_values,
-        a_table,
-        paired_comparisons,
-        a_dropped_sum,
-        named_dims,
+        *(
+            pytest.param(f, marks=pytest.mark.slow)
+            for f in (nanoseconds, integers_that_wrap_around)
+        ),
+        *(
+            pytest.param(f, marks=pytest.mark.extra)
+            for f in (
+                coupled_rows,
+                discrete_parameters,
+                missing_values,
+                a_table,
+                paired_comparisons,
+                a_dropped_sum,
+                named_dims,
+                a_total_size_and_narrow_negative_indices,
+            )
+        ),
     ],
 )
 def test_other_shapes_of_model(build):

@@ -94,7 +94,7 @@ def test_identical_rows_are_merged(messages):
 
 
 def test_any_number_of_threads_gives_the_same_bits():
-    model = counts_model(70_001)
+    model = counts_model(330_001)
     evaluate, point = density(bo.fuse(model)), next(points(model, [0.3]))
     expected = evaluate(point)
     assert_close(expected, density(model)(point))
@@ -137,6 +137,11 @@ def minibatch(b):
     pm.Normal("y", b * x, observed=y, total_size=500)
 
 
+def data_from_outside(b):
+    x = pm.Data("x", np.linspace(0, 1, 5000))
+    pm.CustomDist("y", b, logp=lambda value, b: -pt.softplus(value - b * x), observed=np.ones(5000))
+
+
 @pytest.mark.parametrize(
     ("build", "reason"),
     [
@@ -145,6 +150,7 @@ def minibatch(b):
         (no_rows, "it has no rows"),
         (unknown_function, "there is no kernel for gammainc"),
         (minibatch, "pm.Minibatch"),
+        (data_from_outside, "reads the data 'x' from outside the distribution"),
         (lambda b: pm.Potential("y", -(b**2)), "not a sum over rows"),
     ],
 )

@@ -108,8 +108,9 @@ def factorisation():
 @pytest.mark.parametrize("options", [{}, dict(batch_size=400), dict(method="psgld")], ids=str)
 def test_a_factorisation_is_calibrated_and_judged_on_its_predictions(factorisation, options):
     model, truth = factorisation
-    idata = sample(model, 300, batch_dim="row", compute_convergence_checks=True, **options)
-    u, v = (pooled(idata, name).reshape(600, -1, 2) for name in "uv")
+    draws = 600 if "method" in options else 300  # by seed, 300 of pSGLD have an ESS of 90 to 260
+    idata = sample(model, draws, batch_dim="row", compute_convergence_checks=True, **options)
+    u, v = (pooled(idata, name).reshape(2 * draws, -1, 2) for name in "uv")
     means = u @ v.mT
     assert np.std((means.mean(0) - truth) / means.std(0)) == pytest.approx(1, abs=0.1)
     found = idata.sample_stats.attrs

@@ -4,9 +4,9 @@ The rows are added up in chunks, and the chunks in their order. A chunk's size d
 alone, so any number of threads gives the same bits.
 """
 
-import hashlib
+import math
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 from llvmlite import ir
@@ -14,6 +14,7 @@ from numba.core import cgutils, types
 from numba.extending import intrinsic
 
 from bayesops._cpu.jit import Kernel, kernel, subroutine
+from bayesops._cpu.lanes import INTEGER
 from bayesops._cpu.threads import num_threads, run_together
 from bayesops._internals.of_numba import Lowering, Signature, TargetContext, TypingContext, Values
 from bayesops.ops.rowwise.listing import Listing
@@ -22,6 +23,7 @@ from bayesops.ops.rowwise.vectors import Pointers, RowLoop
 
 FEWEST_ROWS_IN_A_CHUNK = 2**15  # they take longer than handing them to a thread does
 _ROWS_PER_PARAMETER = 8  # each chunk also clears a gradient, and adds it to the total
+_GAP = 16  # doubles between two chunks' sums, so that threads share no cache line
 
 
 def _blocks_per_chunk(parameters: int) -> int:
@@ -56,7 +58,7 @@ def _row_loop(listing: Listing, name: str) -> Callable[..., None]:
 @cache
 def kernel_for(listing: Listing) -> Kernel:
     """It returns the listing's sums, then the gradient times the cotangent, and the total."""
-    name = "rows_" + hashlib.sha256(repr(listing).encode()).hexdigest()[:32]
+    name = "rows_" + listing.digest()
     add_rows, head, has_gradient = (
         _row_loop(listing, name),
         1 + listing.checks,
@@ -99,25 +101,50 @@ def kernel_for(listing: Listing) -> Kernel:
     return kernel(sum_rows)
 
 
+@intrinsic
+def _count_up(typing_context: TypingContext, counter: types.Type) -> Lowering:
+    """Atomically add one to an array's first entry, and return what it held."""
+
+    def codegen(
+        context: TargetContext, builder: ir.IRBuilder, signature: Signature, values: Values
+    ) -> ir.Value:
+        first = context.make_array(counter)(context, builder, values[0]).data
+        return builder.atomic_rmw("add", first, INTEGER(1), "monotonic")
+
+    return types.int64(counter), codegen
+
+
+@cache
+def _kernel_for_threads(listing: Listing) -> Kernel:
+    """It takes chunks until none is left, and adds each to its own row of `parts`."""
+    name = "chunks_" + listing.digest()
+    add_rows = _row_loop(listing, name)
+
+    def take_chunks(
+        inputs: tuple[np.ndarray, ...], length: int, taken: np.ndarray, parts: np.ndarray
+    ) -> None:
+        parameters, lookups, doubles, singles, indices, failures = inputs
+        chunk = _count_up(taken)
+        while chunk < len(parts):
+            arrays = parameters, lookups, doubles, singles, indices, failures, parts[chunk]
+            add_rows(arrays, chunk * length, min((chunk + 1) * length, len(doubles)))
+            chunk = _count_up(taken)
+
+    take_chunks.__qualname__ = name
+    return kernel(take_chunks)
+
+
 def sum_on_threads(listing: Listing, arrays: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
     """The gradient and the total, from the kernel's arguments."""
-    entry, (parameters, lookups, *tables, cotangent) = kernel_for(listing), arrays
-    length = _blocks_per_chunk(len(parameters))
-    firsts = range(0, len(tables[0]), length)
-    if (threads := min(num_threads(), len(firsts))) < 2:
-        return entry(*arrays)[1:]
-    waiting = iter(firsts)
-
-    def take_chunks() -> dict[int, np.ndarray]:
-        chunks = ((first, [table[first : first + length] for table in tables]) for first in waiting)
-        return {first: entry(parameters, lookups, *chunk, cotangent)[0] for first, chunk in chunks}
-
-    parts = {n: part for own in run_together([take_chunks] * threads) for n, part in own.items()}
-    sums, head = parts[0], 1 + listing.checks
-    with np.errstate(all="ignore"):
-        for first in firsts[1:]:
-            sums += parts[first]
-        # A row that fails a check also changes the other chunks.
-        if sums[1:head].any() or cotangent == 0:
-            return entry(*arrays)[1:]
-        return cotangent * sums[head:], np.array(sums[0])
+    parameters, _, doubles, *_, cotangent = arrays
+    length, head = _blocks_per_chunk(len(parameters)), 1 + listing.checks
+    chunks, size = math.ceil(len(doubles) / length), head + listing.has_gradient * len(parameters)
+    if (threads := min(num_threads(), chunks)) > 1 and cotangent != 0:
+        parts, no_failures = np.zeros((chunks, size + _GAP)), np.zeros(head)
+        arguments = (*arrays[:-1], no_failures), length, np.zeros(1, np.int64), parts
+        run_together([partial(_kernel_for_threads(listing), *arguments)] * threads)
+        with np.errstate(all="ignore"):
+            sums = parts.sum(axis=0)  # along this axis, NumPy adds in order
+            if not sums[1:head].any():  # a row that fails a check also changes the other chunks
+                return cotangent * sums[head:size], np.array(sums[0])
+    return kernel_for(listing)(*arrays)[1:]

@@ -4,6 +4,7 @@ The sums are one vector: the formula's total, the number of rows that fail each 
 gradient. A kernel first assumes that no row fails, and goes through the rows again if one does.
 """
 
+import hashlib
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -31,6 +32,9 @@ class Listing(NamedTuple):
     sums: tuple[Sum, ...]
     checks: int
     has_gradient: bool
+
+    def digest(self) -> str:
+        return hashlib.sha256(repr(self).encode()).hexdigest()[:32]
 
     def totals(self) -> list[Sum]:
         """The sums to which every row adds."""

@@ -1,7 +1,7 @@
 """The sum of a formula over the rows of its tables, as an op."""
 
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, cached_property
 
 import numpy as np
 import pytensor.tensor as pt
@@ -57,8 +57,11 @@ class _OnePass(FusedOp):
     def _missing_cotangent(self) -> tuple[np.ndarray, ...]:
         return () if "cotangent" in self.input_axes() else (_ONE,)
 
-    def _width(self, table: str) -> int:
-        return max((int(step.detail) + 1 for step in self.steps if step.name == table), default=0)
+    @cached_property
+    def _widths(self) -> dict[str, int]:
+        """Kept, since a call on several threads checks its shapes while the others wait."""
+        numbers = {t: [int(s.detail) for s in self.steps if s.name == t] for t in COLUMNS}
+        return {table: max(numbers[table], default=-1) + 1 for table in COLUMNS}
 
     def output_dtype(self, inputs: Sequence[TensorVariable]) -> str:
         return "float64"
@@ -67,7 +70,7 @@ class _OnePass(FusedOp):
         return cpu.kernel_for(self.listing()), self._missing_cotangent()
 
     def threaded_above(self) -> tuple[int, int]:
-        return _SINGLES, cpu.FEWEST_ROWS_IN_A_CHUNK * self._width("single")
+        return _SINGLES, cpu.FEWEST_ROWS_IN_A_CHUNK * self._widths["single"]
 
     def gpu_launches(self) -> Launches:
         return gpu.launches(self.listing())
@@ -90,7 +93,7 @@ class RowSum(_OnePass, DifferentiableOp):
 
     def input_axes(self) -> dict[str, Axes]:
         axes: dict[str, Axes] = {"parameters": self.lengths[:1], "lookups": self.lengths[1:]}
-        axes |= {table: ("blocks", self._width(table), BLOCK) for table in COLUMNS}
+        axes |= {table: ("blocks", width, BLOCK) for table, width in self._widths.items()}
         if self.device != "cpu":
             axes |= {"order": ("terms",), "pieces": ("pieces",), "targets": (self.lengths[0] + 1,)}
         return axes

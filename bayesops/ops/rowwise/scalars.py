@@ -45,7 +45,7 @@ _LOGICAL: dict[ps.ScalarOp, Callable[..., Value]] = {
     ps.invert: operator.invert,
 }
 # Floats would not wrap around as these do.
-_SHORT_INTEGERS = ("int8", "int16", "uint8", "uint16", "uint32", "uint64")
+_SHORT_INTEGERS = ("int8", "int16", "int32", "uint8", "uint16", "uint32", "uint64")
 _KEEP_THEIR_RANGE = (ps.switch, ps.second, ps.maximum, ps.minimum, ps.clip, ps.sign)
 
 
@@ -62,12 +62,19 @@ def apply_op(op: ps.ScalarOp, operands: Sequence[Value], dtypes: Sequence[str]) 
             return operands[0]
     elif output == "bool" and op in _LOGICAL:
         return _LOGICAL[op](*operands)
-    elif output not in _SHORT_INTEGERS or op in _KEEP_THEIR_RANGE or "bool" in inputs:
+    elif not _may_wrap_around(op, inputs, output):
         if op in _REWRITTEN:
             return _REWRITTEN[op](*operands)
         if op in _NAMES:
             return operands[0].apply(_NAMES[op], *operands[1:])
     raise NoKernelError(f"there is no kernel for {op} in {output}")
+
+
+def _may_wrap_around(op: ps.ScalarOp, inputs: Sequence[str], output: str) -> bool:
+    if output not in _SHORT_INTEGERS or op in _KEEP_THEIR_RANGE:
+        return False
+    # A truth value moves a number by one at most, but that takes an unsigned 0 out of its range.
+    return "bool" not in inputs or (output.startswith("uint") and op != ps.mul)
 
 
 def in_pytensor(name: str, operands: Sequence[TensorVariable]) -> TensorVariable:

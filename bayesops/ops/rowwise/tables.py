@@ -4,16 +4,18 @@ Each table has the axes (blocks, columns, rows of a block), so that a kernel rea
 to end, whether by SIMD vectors or by the threads of a warp.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from bayesops.ops.rowwise.listing import COLUMNS
 from bayesops.ops.rowwise.steps import Builder, Formula, Value, extract, needed_for
 
 BLOCK = 64  # rows, so few that all their steps stay in the first cache
 _CONDITION_BITS, _TILE_BITS, _HASH_BITS = 4, 21, 39  # of the key by which rows are sorted
 _TILE = 1024  # parameters that rows next to each other gather from: 8 kB, and as much gradient
+_LINES_AT_ONCE = 2048  # they stay in the cache while one column after another is written
 _ODD = np.uint64(0x9E3779B97F4A7C15)  # Knuth's multiplier for hashing
 
 
@@ -37,9 +39,8 @@ def lay_out(result: Value, columns: Sequence[np.ndarray], rows: int) -> tuple[Fo
 
     The result reads the 64-bit `columns` by its `double` and `index` steps.
     """
-    values = needed_for([result])
-    data = {v: columns[int(v.detail)] for v in values if v.name in ("double", "index")}
-    order = np.argsort(_sort_key(values, data, rows), kind="stable")
+    data = _read_by(result, columns)
+    order = np.argsort(_sort_key(needed_for([result]), data, rows), kind="stable")
     starts = np.flatnonzero(_starts_a_run(list(data.values()), order))
     kept, weights = _fill_last_block(order[starts], np.diff(starts, append=rows))
 
@@ -53,20 +54,48 @@ def lay_out(result: Value, columns: Sequence[np.ndarray], rows: int) -> tuple[Fo
         if column.dtype == float:
             name = "single" if np.array_equal(narrow, column) else "double"
         parts[name].append(column if name == "double" else narrow)
-        value = builder.add(name, detail=len(parts[name]) - 1)
-        return value if np.isfinite(column).all() else value.apply("detach")
+        return _marked(builder.add(name, detail=len(parts[name]) - 1), column)
 
-    weight, new = place(weights), {}
-    for value in values:
-        if value in data:
-            new[value] = place(data[value][kept])
-        else:
-            operands = (new[operand] for operand in value.operands)
-            new[value] = builder.add(value.name, *operands, detail=value.detail)
-    formula, _ = extract([new[result].apply("weigh", weight)])
+    formula = _weighted(result, place(weights), lambda value: place(data[value][kept]))
     dtypes = (np.float64, np.float32, np.int32)
     tables = (_blocks(*pair, len(kept)) for pair in zip(parts.values(), dtypes, strict=True))
     return formula, Tables(*tables), len(starts)
+
+
+def as_lines(result: Value, columns: Sequence[np.ndarray], rows: int) -> tuple[Formula, np.ndarray]:
+    """For batches: a line of doubles for each row, and a formula whose last column is a weight."""
+    data, builder = _read_by(result, columns), Builder()
+    numbers = {value: number for number, value in enumerate(data)}
+    lines = np.empty((rows, len(data)))
+    for start in range(0, rows, _LINES_AT_ONCE):
+        part = slice(start, start + _LINES_AT_ONCE)
+        for value, column in data.items():
+            lines[part, numbers[value]] = column[part]
+
+    def place(value: Value) -> Value:
+        return _marked(builder.add(value.name, detail=numbers[value]), data[value])
+
+    return _weighted(result, builder.add("double", detail=len(data)), place), lines
+
+
+def _read_by(result: Value, columns: Sequence[np.ndarray]) -> dict[Value, np.ndarray]:
+    return {v: columns[int(v.detail)] for v in needed_for([result]) if v.name in COLUMNS}
+
+
+def _marked(value: Value, column: np.ndarray) -> Value:
+    return value if np.isfinite(column).all() else value.apply("detach")
+
+
+def _weighted(result: Value, weight: Value, place: Callable[[Value], Value]) -> Formula:
+    """The result times a weight, with its columns in their new places."""
+    new: dict[Value, Value] = {}
+    for value in needed_for([result]):
+        if value.name in COLUMNS:
+            new[value] = place(value)
+        else:
+            operands = (new[operand] for operand in value.operands)
+            new[value] = weight.builder.add(value.name, *operands, detail=value.detail)
+    return extract([new[result].apply("weigh", weight)])[0]
 
 
 def _hash(columns: Sequence[np.ndarray]) -> np.ndarray:

@@ -69,10 +69,19 @@ class RowLoop:
 
     def emit(self, shapes: Sequence[Sequence[ir.Value]], first: ir.Value, stop: ir.Value) -> None:
         """Add the blocks from `first` to `stop` to the sums, given the tables' shapes."""
-        builder, listing, stages = self.builder, self.listing, make_stages(self.listing)
         self._widths = {table: shape[1] for table, shape in zip(COLUMNS, shapes, strict=True)}
         # Given it as a constant, LLVM would unroll every stage, and take long to compile them.
         self._rows_in_a_block = shapes[0][2]
+        self._emit_blocks(first, stop, set())
+
+    def _start_block(self) -> None:
+        """For a loop whose tables have to be filled first."""
+
+    def _end_block(self) -> None:
+        """For a loop that has more outputs than the sums."""
+
+    def _emit_blocks(self, first: ir.Value, stop: ir.Value, used_at_the_end: set[int]) -> None:
+        builder, listing, stages = self.builder, self.listing, make_stages(self.listing)
         self._totals = {
             target: cgutils.alloca_once_value(builder, _FLOATS(None))
             for stage in stages
@@ -82,15 +91,18 @@ class RowLoop:
             if not varies:
                 self._constant[position] = self._compute(listing.steps[position])
         scattered = listing.indexed()
+        used_at_the_end = used_at_the_end | {target.term for target in scattered}
         columns = [step for step in listing.steps if step.name in COLUMNS]
         always = [number for number, stage in enumerate(stages) if not stage.guard]
         shares = {number: columns[n :: len(always)] for n, number in enumerate(always)}
         with cgutils.for_range_slice(builder, first, stop, INTEGER(1)) as (self._block, _):
+            self._start_block()
             for number, stage in enumerate(stages):
-                used = _used_by(listing, stages[number + 1 :]) | {s.term for s in scattered}
+                used = _used_by(listing, stages[number + 1 :]) | used_at_the_end
                 with builder.if_then(self._is_needed(stage.guard)):
                     self._emit_stage(stage, used, shares.get(number, []))
             self._emit_scatters(scattered)
+            self._end_block()
         for target, total in self._totals.items():
             place = self._at(self.pointers.sums, target.position)
             arguments = [builder.load(place), builder.load(total)]
@@ -121,11 +133,9 @@ class RowLoop:
         builder, steps = self.builder, self.listing.steps
         with self._each_vector():
             for column in prefetched:
-                self._prefetch(
-                    self._entry(column, builder.add(self._block, INTEGER(_BLOCKS_AHEAD)))
-                )
+                self._prefetch(self._entry(column, _BLOCKS_AHEAD))
             gathers = (steps[n] for n in stage.steps if steps[n].name == "gather")
-            for index, start, count in _runs((s.operands[0], int(s.detail)) for s in gathers):
+            for index, start, count in runs_of((s.operands[0], int(s.detail)) for s in gathers):
                 vectors = self._gather(self.pointers.parameters, index, start, count)
                 self._gathered |= {(index, start + n): x for n, x in enumerate(vectors)}
             for position in stage.steps:
@@ -144,9 +154,10 @@ class RowLoop:
         prefetch = cgutils.get_or_insert_function(self.builder.module, kind, "llvm.prefetch.p0")
         self.builder.call(prefetch, [address, to_read, into_every_cache, as_data])
 
-    def _entry(self, column: Step, block: ir.Value) -> ir.Value:
+    def _entry(self, column: Step, blocks_ahead: int = 0) -> ir.Value:
         """Where a block has this vector's rows of a column."""
         builder, (table, _, number) = self.builder, column
+        block = builder.add(self._block, INTEGER(blocks_ahead))
         number = builder.add(builder.mul(block, self._widths[table]), INTEGER(number))
         start = self._at(getattr(self.pointers, table), builder.mul(number, INTEGER(BLOCK)))
         return self._at(start, self._row)
@@ -183,7 +194,7 @@ class RowLoop:
             room, is_truth = self._kept[position]
             value = self._load(_MASKS if is_truth else _FLOATS, self._at(room, self._row))
             return builder.icmp_signed("<", value, _MASKS(None)) if is_truth else value
-        place = self._entry(step, self._block)
+        place = self._entry(step)
         if step.name == "single":
             return builder.fpext(self._load(ir.VectorType(SINGLE, REGISTER), place), _FLOATS)
         return place if step.name == "index" else self._load(_FLOATS, place)
@@ -228,17 +239,17 @@ class RowLoop:
     def _gather(self, array: ir.Value, index: int, start: int, count: int) -> list[ir.Value]:
         kind = ir.VectorType(DOUBLE, count)
         rows = [self._load(kind, place) for place in self._places(array, index, start)]
-        return _transpose(self.builder, rows)
+        return transpose(self.builder, rows)
 
     def _emit_scatters(self, sums: Sequence[Sum]) -> None:
         """Lane by lane, since two lanes may add to one place."""
         builder, terms = self.builder, {(s.offset or 0, s.position): s.term for s in sums}
-        for runs in batched(_runs(terms), 3):  # so many overlap their waits for memory
+        for runs in batched(runs_of(terms), 3):  # so many overlap their waits for memory
             with self._each_vector():
                 for index, start, count in runs:
                     vectors = [self._floats(terms[index, start + n]) for n in range(count)]
                     places = self._places(self.pointers.sums, index, start)
-                    for place, row in zip(places, _transpose(builder, vectors), strict=True):
+                    for place, row in zip(places, transpose(builder, vectors), strict=True):
                         self._store(builder.fadd(self._load(row.type, place), row), place)
 
 
@@ -248,7 +259,7 @@ def _used_by(listing: Listing, stages: Sequence[Stage]) -> set[int]:
     return used | {target.term for stage in stages for target in stage.sums}
 
 
-def _runs(places: Iterable[tuple[int, int]]) -> Iterator[tuple[int, int, int]]:
+def runs_of(places: Iterable[tuple[int, int]]) -> Iterator[tuple[int, int, int]]:
     """From pairs of an index and a position, to (index, first position, 1, 2 or 4 positions)."""
     left = set(places)
     for index, start in sorted(left):
@@ -260,7 +271,7 @@ def _runs(places: Iterable[tuple[int, int]]) -> Iterator[tuple[int, int, int]]:
             yield index, start, count
 
 
-def _transpose(builder: ir.IRBuilder, vectors: list[ir.Value]) -> list[ir.Value]:
+def transpose(builder: ir.IRBuilder, vectors: list[ir.Value]) -> list[ir.Value]:
     """The number of vectors is a power of two."""
 
     def shuffle(first: ir.Value, second: ir.Value, lanes: range) -> ir.Value:

@@ -22,7 +22,8 @@ MODEL_ARGUMENTS = (_VECTOR,) * 6
 # The log density, its gradient and each row's log-likelihood, end to end.
 _MODEL_RESULT = types.UniTuple(numba.float64[:], 1)
 
-_ROWS_AHEAD = 12
+_CACHE_LINES_AHEAD = 128  # so many are copied in the time that one takes to come from memory
+_VALUES_AHEAD = 64  # of each row; the processor foresees the rest of a longer one
 _VALUES_PER_CACHE_LINE = 8
 
 
@@ -105,11 +106,18 @@ def _on_batch(
 def _gather(table: np.ndarray, edges: np.ndarray, rows: np.ndarray) -> np.ndarray:
     """Copy rows out of the table, so that each of the model's arrays is contiguous."""
     count, width = rows.size, table.shape[1]
+    in_order = 0
+    while in_order < count and rows[in_order] == rows[0] + in_order:
+        in_order += 1
+    if edges.size == 2 and 0 < in_order == count:  # the table has them as they are needed
+        return table[rows[0] : rows[0] + count].reshape(count * width)
     batch = np.empty(count * width)
-    for i in range(-_ROWS_AHEAD, count):
-        if i + _ROWS_AHEAD < count:
-            ahead = rows[i + _ROWS_AHEAD]
-            for offset in range(0, min(width, 64), _VALUES_PER_CACHE_LINE):
+    fetched = min(width, _VALUES_AHEAD)
+    rows_ahead = _CACHE_LINES_AHEAD // (fetched // _VALUES_PER_CACHE_LINE + 2)
+    for i in range(-rows_ahead if count else 0, count):
+        if i + rows_ahead < count:
+            ahead = rows[i + rows_ahead]
+            for offset in range(0, fetched, _VALUES_PER_CACHE_LINE):
                 prefetch(table, (ahead, offset), 1)
             prefetch(table, (ahead, max(width - 1, 0)), 1)
         if i < 0:

@@ -26,7 +26,7 @@ def _is_on_gpu(node: Apply) -> bool:
 
 def gather_on_gpu(split: Split) -> Split:
     """Give each op on a GPU its rows from a copy there. The host keeps what it still reads."""
-    data = {column.batch: column.data for column in split.columns}
+    data = {column.batch: column for column in split.columns}
     numbers = Column(np.arange(split.n_rows, dtype=float), pt.dvector("rows"))
 
     def gathered(variable: Variable, device: str) -> Variable | None:
@@ -40,7 +40,7 @@ def gather_on_gpu(split: Split) -> Split:
         ):
             variable, node = node.inputs[0], node.inputs[0].owner
         if variable in data:
-            rows = np.take(data[variable], np.arange(split.n_rows), 0, mode="wrap").astype(float)
+            rows = data[variable].repeated_to(split.n_rows).astype(float, order="C")
             op = TakeRows(device=device, ndim=rows.ndim, dtype=dtype)
             return op(pt.constant(rows, dtype="float64"), numbers.batch)
         if node and isinstance(node.op, DimShuffle | Fold | SpecifyShape):
