@@ -7,6 +7,7 @@ import pytensor.tensor as pt
 from pymc.distributions.distribution import Discrete
 from pytensor.graph import Variable
 from pytensor.tensor import TensorLike, TensorVariable
+from scipy import sparse
 
 from bayesops.distributions._count_variables import (
     MixtureMultinomialRV,
@@ -18,6 +19,7 @@ from bayesops.ops.framework.device import resolve_device
 from bayesops.ops.framework.shapes import layout_text
 from bayesops.ops.mixture import arguments
 from bayesops.ops.mixture.arguments import FACTORS, FEATURES, SOURCES, CountsLike
+from bayesops.ops.mixture.sparse_counts_op import as_sparse_counts
 
 # The axes that a parameter cannot do without.
 _FEWEST_AXES = {
@@ -38,6 +40,10 @@ def _as_observations(observed: CountsLike) -> tuple[np.ndarray | Variable, str]:
     PyMC casts observations to the variable's dtype. An integer would cut off fractional counts,
     and any other than that of `pm.Data` would copy it at every step.
     """
+    if sparse.issparse(observed):
+        values = observed.data if observed.format in ("csr", "csc") else observed.tocoo().data
+        dtype = "int64" if (values == np.floor(values)).all() else "float64"
+        return as_sparse_counts(observed, dtype), dtype
     observed = arguments.as_dense(observed)
     if isinstance(observed, Variable):
         return observed, observed.dtype

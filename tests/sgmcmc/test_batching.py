@@ -9,6 +9,7 @@ import pytensor.tensor as pt
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy import sparse
 
 import bayesops as bo
 from bayesops.sgmcmc import estimators, likelihood
@@ -88,6 +89,12 @@ def fused_count_mixture_of_shared_counts():
     bo.MixturePoisson("y", 12, [0.3, 0.7], offset, observed=counts, dims=("row", "term"))
 
 
+def fused_count_mixture_of_sparse_counts():
+    counts = sparse.csr_array(COUNTS * (np.arange(N) % 15 == 1)[:, None])
+    offset = pm.Normal("offset", shape=(2, 3))
+    bo.MixturePoisson("y", 2, [0.3, 0.7], offset, observed=counts, dims=("row", "term"))
+
+
 def observe_images(images):
     observe(pt.tanh(images).sum(axis=tuple(range(1, images.ndim))))
 
@@ -146,6 +153,7 @@ def assert_same_density(target, reference):
         mixtures_and_censoring,
         fused_count_mixture,
         fused_count_mixture_of_shared_counts,
+        fused_count_mixture_of_sparse_counts,
         reshapes_that_merge_rows_with_other_axes,
         fourier_ops,
         image_ops,

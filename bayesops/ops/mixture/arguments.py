@@ -13,6 +13,7 @@ from bayesops.ops.framework.base import as_tensor
 from bayesops.ops.framework.checks import checked
 from bayesops.ops.framework.data import current_value
 from bayesops.ops.framework.shapes import Axes, layout_text
+from bayesops.ops.mixture.sparse_counts_op import as_sparse_counts
 
 type CountsLike = TensorLike | sparse.sparray | sparse.spmatrix
 
@@ -63,7 +64,6 @@ def profile_arguments(
 
 
 def as_dense(counts: CountsLike) -> TensorLike:
-    """Every cell adds to the likelihood, so the kernels take no sparse matrix."""
     is_sparse_variable = isinstance(counts, TensorVariable) and hasattr(counts.type, "format")
     return counts.toarray() if sparse.issparse(counts) or is_sparse_variable else counts
 
@@ -89,6 +89,8 @@ def counts_and_mask(
             cells = LAYOUTS["mask"][0]
             own &= checked(mask=(mask, cells), counts=(own, cells))
         mask = own
+    if sparse.issparse(counts):
+        return as_sparse_counts(counts), mask
     return as_tensor(as_dense(counts)), mask
 
 

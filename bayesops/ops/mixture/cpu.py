@@ -41,6 +41,7 @@ from bayesops.ops.mixture.layout import (
     Results,
     at,
     divisor,
+    keep_finite,
     limits_for,
     profile_row,
 )
@@ -371,15 +372,6 @@ def _evaluate(problem: Problem, given_chunk: int) -> Results:
     offset = _as_dtype_of(sums.offset, like) if sums_offset else out.offset
     dispersion = sums.dispersion if sums_dispersion else out.dispersion
     return Results(out.weights, offset, out.latents, sums.basis, dispersion, out.exposure, out.logp)
-
-
-@inlined
-def keep_finite(partial: np.ndarray, steepest: float) -> None:
-    """The true slope at a weight or profile of zero can overflow."""
-    slopes = view(partial, (partial.size,))
-    for n in range(len(slopes)):
-        if abs(slopes[n]) > steepest:
-            slopes[n] = math.copysign(steepest, slopes[n])
 
 
 @cache

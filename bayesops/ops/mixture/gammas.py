@@ -17,6 +17,7 @@ from bayesops._cpu.simd import (
     load,
     load_padded,
     load_whole,
+    nonzero_lanes,
     store,
     store_whole,
     total,
@@ -174,8 +175,9 @@ def data_terms(
         logs, sums = full(0.0, WIDE), full(0.0, WIDE)
         for g in range(0, genes, WIDE):
             c = kept_counts(counts, mask, s, g, sums)
-            logs += _log_factorial(c)
-            sums += c
+            if nonzero_lanes(c):
+                logs += _log_factorial(c)
+                sums += c
         reads = total(sums)
         terms[s, FACTORIALS], terms[s, READS] = -total(logs), reads
         terms[s, KEPT] = _kept_genes(mask[s]) if len(mask) else genes

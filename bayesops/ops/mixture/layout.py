@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from bayesops._cpu.arrays import view
 from bayesops._cpu.parts import by_precision, inlined
 from bayesops._cpu.simd import REGISTER
 
@@ -138,6 +139,15 @@ def profile_row(problem: Problem, i: int) -> int:
 def divisor(problem: Problem, block: Block, j: int, i: int) -> float:
     """What source j's exp(logits) are divided by, for the sample in place i."""
     return block.totals[j, profile_row(problem, i)] if problem.normalize else 1.0
+
+
+@inlined
+def keep_finite(partial: np.ndarray, steepest: float) -> None:
+    """The true slope at a weight or profile of zero can overflow."""
+    slopes = view(partial, (partial.size,))
+    for n in range(len(slopes)):
+        if abs(slopes[n]) > steepest:
+            slopes[n] = math.copysign(steepest, slopes[n])
 
 
 def samples_per_chunk(samples: int, sources: int, rank: int) -> int:

@@ -42,14 +42,14 @@ class _Sample(NamedTuple):
 
 
 @inlined
-def _log_add(a: float, b: float) -> float:
+def log_add(a: float, b: float) -> float:
     if a == -np.inf or b == -np.inf:
         return b if a == -np.inf else a
     return max(a, b) + math.log1p(math.exp(-abs(a - b)))
 
 
 @inlined
-def _finite_exp(x: float) -> float:
+def capped_exp(x: float) -> float:
     """The true slope at a weight or profile of zero can overflow."""
     return math.exp(_LARGEST_EXPONENT if x > _LARGEST_EXPONENT else x)
 
@@ -91,7 +91,7 @@ def _fill_logs(problem: Problem, block: Block, s: int) -> bool:
         block.log_totals[j] = peak + log_total
         for g in range(logs.shape[1]):
             logs[j, g] = (logs[j, g] - peak) - log_total
-            logs[_MIXTURE, g] = _log_add(logs[_MIXTURE, g], log_weight + logs[j, g])
+            logs[_MIXTURE, g] = log_add(logs[_MIXTURE, g], log_weight + logs[j, g])
     return True
 
 
@@ -111,14 +111,14 @@ def _noise_terms(problem: Problem, block: Block, s: int, exposure: float) -> tup
         elif problem.noise == NEGATIVE_BINOMIAL:
             phi = np.float64(block.dispersion_table[PHI, g])
             log_x = log_w + math.log(exposure) + math.log(phi)
-            log1p_x, per_read = _log_add(0.0, log_x), -_log_add(0.0, -log_x)
+            log1p_x, per_read = log_add(0.0, log_x), -log_add(0.0, -log_x)
             logp -= log1p_x / phi
             if problem.wanted & DISPERSION:
                 by_mean = (log1p_x - math.exp(per_read)) / phi
                 block.dispersion_slope[g] = by_mean + c * math.exp(-log1p_x)
         block.logs[_DAMPING, g] = -log1p_x
         damped_reads += c * math.exp(-log1p_x)
-        damped_mixture += _finite_exp(log_w - log1p_x)
+        damped_mixture += capped_exp(log_w - log1p_x)
         if c != 0:
             logp += c * per_read
         if problem.log_jacobian:
@@ -137,11 +137,11 @@ def _u_times(
         return 0.0
     log_damping = block.logs[_DAMPING, g]
     reads = math.exp(log_damping) * problem.counts[s, g] + problem.log_jacobian
-    product = -_finite_exp(sample.log_exposure + log_damping + log_factor)
+    product = -capped_exp(sample.log_exposure + log_damping + log_factor)
     if reads != 0:
-        product += reads * _finite_exp(log_factor - block.logs[_MIXTURE, g])
+        product += reads * capped_exp(log_factor - block.logs[_MIXTURE, g])
     if sample.power != 0:
-        product -= sample.power * _finite_exp(log_factor - sample.log_share)
+        product -= sample.power * capped_exp(log_factor - sample.log_share)
     return product
 
 
@@ -161,7 +161,7 @@ def _source_partials(
 
     for g in range(len(log_p)):
         direct = _u_times(problem, block, sample, s, g, log_weight + log_p[g])
-        by_logit = scale * (direct - _finite_exp(log_p[g]) * baseline)
+        by_logit = scale * (direct - capped_exp(log_p[g]) * baseline)
         if not problem.common_profiles:
             block.profiles[j, i, g] = by_logit
         if not problem.wanted & OFFSET:
@@ -170,7 +170,7 @@ def _source_partials(
         if problem.takes_profiles:
             log_ratio = _latent_logit(problem, s, j, g) - block.log_totals[j]  # of p to the profile
             direct = _u_times(problem, block, sample, s, g, log_weight + log_ratio)
-            out.offset[place] += scale * (direct - _finite_exp(log_ratio) * baseline)
+            out.offset[place] += scale * (direct - capped_exp(log_ratio) * baseline)
         elif problem.common_profiles:
             out.offset[place] += by_logit
     # These make the later stages pass the finished partials of the logits through.
@@ -192,7 +192,7 @@ def mixture_terms_in_log_space(
     if power != 0:
         for g in range(problem.counts.shape[1]):
             if _is_kept(problem, s, g):
-                log_share = _log_add(log_share, block.logs[_MIXTURE, g])
+                log_share = log_add(log_share, block.logs[_MIXTURE, g])
         logp -= power * log_share
 
     if problem.wanted & EXPOSURE:

@@ -33,6 +33,8 @@ from bayesops.ops.mixture.layout import (
     TERMS,
 )
 from bayesops.ops.mixture.missing_op import refuse_masked, refuse_nan
+from bayesops.ops.mixture.nonzeros_op import logp_over_nonzeros
+from bayesops.ops.mixture.sparse_counts_op import is_mostly_zeros, require_room_to_expand
 from bayesops.ops.mixture.terms_op import data_terms
 from bayesops.ops.mixture.threaded import evaluate_on_threads
 
@@ -68,9 +70,10 @@ def mixture_logp(
     Parameters
     ----------
     counts : (S, G)
-        Non-negative; they need not be whole numbers. A SciPy sparse matrix is made dense. The
-        masked cells of a NumPy masked array are left out. Shared counts that become a masked array,
-        or gain NaN, are refused: give those a shared `mask`.
+        Non-negative; they need not be whole numbers. A SciPy sparse matrix stays sparse for a
+        multinomial whose samples share their profiles. The masked cells of a NumPy masked array are
+        left out. Shared counts that become a masked array, or gain NaN, are refused: give those a
+        shared `mask`.
     weights : (S, J)
         Rows on the simplex, unless `normalize` is False. Exact zeros are allowed.
     offset : (G,), (J, G) or (S, J, G)
@@ -175,6 +178,14 @@ def build_likelihood(
 
     noise = POISSON if "exposure" in given else MULTINOMIAL
     noise = noise if dispersion is None else NEGATIVE_BINOMIAL
+    sources = given["profiles" if "profiles" in given else "offset"]
+    zeros_matter = noise == NEGATIVE_BINOMIAL or log_jacobian or mask is not None
+    is_common = sources.ndim < 3 and "latents" not in given
+    if device == "cpu" and is_common and not zeros_matter and is_mostly_zeros(counts):
+        logp, terms = logp_over_nonzeros(counts, given, noise, normalize)
+        return Likelihood(_less_rounding(logp, terms, given["weights"], noise), terms, False)
+    require_room_to_expand(counts)
+
     is_fixed = dispersion is not None and source_of(dispersion) is not Source.PARAMETER
     terms = data_terms(counts, mask, dispersion if is_fixed else None, noise, dtype == "float32")
     if noise == NEGATIVE_BINOMIAL and "exposure" not in given:
@@ -186,7 +197,7 @@ def build_likelihood(
         noise=noise,
         takes_profiles="profiles" in given,
         is_masked=mask is not None,
-        offset_ndim=given["profiles" if "profiles" in given else "offset"].ndim,
+        offset_ndim=sources.ndim,
         basis_ndim=given["basis"].ndim if "basis" in given else None,
         dispersion_ndim=None if dispersion is None else dispersion.ndim,
         fixed_dispersion=is_fixed,
@@ -201,15 +212,20 @@ def build_likelihood(
         for name, axes in op.input_axes().items()
     ]
     logp = op(*inputs)
-    if dtype == "float32" and noise == MULTINOMIAL and mask is None:  # a mask renormalises w
-        logp -= (terms[:, READS] * _rounding_of_sum(given["weights"])).astype(dtype)
+    if mask is None:  # a mask renormalises w
+        logp = _less_rounding(logp, terms, given["weights"], noise)
     return Likelihood(logp, terms, is_fixed)
 
 
-def _rounding_of_sum(weights: TensorVariable) -> TensorVariable:
-    """What each row's sum exceeds one by, if that is only rounding. Each read adds it to logp."""
+def _less_rounding(
+    logp: TensorVariable, terms: TensorVariable, weights: TensorVariable, noise: int
+) -> TensorVariable:
+    """Each read adds to a multinomial's logp what float32 weights exceed a sum of one by."""
+    if weights.dtype != "float32" or noise != MULTINOMIAL:
+        return logp
     excess = disconnected_grad(weights).astype("float64").sum(axis=1) - 1
-    return pt.where(abs(excess) <= _FLOAT32_ROUNDING, excess, 0)
+    rounding = pt.where(abs(excess) <= _FLOAT32_ROUNDING, excess, 0)
+    return logp - (terms[:, READS] * rounding).astype(weights.dtype)
 
 
 class OnePass(FusedOp):
