@@ -240,7 +240,8 @@ def _logp_of_rows(arrays: Parameters, op: _CountMixtureRV) -> list[TensorVariabl
     that is data. They come from the data's terms, which spares each step a pass over the data.
     """
     per_sample = [array for array in arrays.values() if array.type.shape[0] != 1]
-    samples = per_sample[0].shape[0] if per_sample else 1
+    # A known length keeps sparse counts out of the graph, where a reader might expand them.
+    samples = (per_sample[0].type.shape[0] or per_sample[0].shape[0]) if per_sample else 1
     counts, weights = (_expand(arrays[name], 0, samples) for name in ("counts", "weights"))
     given, sources = {"weights": weights}, weights.shape[1]
     profiles = "profiles" if "profiles" in arrays else "offset"

@@ -184,9 +184,10 @@ def test_a_matrix_too_large_to_expand_works_or_names_the_fix():
     counts = sparse.csr_array(([2], ([7], [3])), (100_000, 100_000))
     weights, profiles = np.ones((100_000, 1)), np.full(100_000, 1e-5)
     with pm.Model() as model:
-        bo.MixturePoisson("y", 1.0, weights, profiles=profiles, observed=counts)
+        bo.MixturePoisson("y", 1.0, weights[0], profiles=profiles, observed=counts)
     expected = -100_000 + np.log(1e-10 / 2)
     assert model.logp().eval(mode=PYTHON) == pytest.approx(expected, rel=1e-12)
+    assert skips_zeros(bo.fuse(model).logp())
     with pytest.warns(UserWarning, match="Could not extract data"):
         assert not pm.backends.arviz.find_observations(model)
     with pytest.raises(MemoryError, match=r"80.0 GB.*toarray"):
