@@ -14,7 +14,8 @@ from numpy import ndarray
 from rocket_fft import c2r, good_size, r2c
 
 from bayesops._cpu.jit import kernel, subroutine
-from bayesops._cpu.simd import WIDE, fma, full, load, load_whole, store, total
+from bayesops._cpu.simd import WIDE, fma, load, load_whole, store
+from bayesops._cpu.vectors import dot
 
 FULL, SAME, VALID, CAUSAL = range(4)
 MODES = {"full": FULL, "same": SAME, "valid": VALID, "causal": CAUSAL}
@@ -141,16 +142,8 @@ def _spread(box: ndarray, frame: ndarray) -> ndarray:
 
 
 @subroutine
-def _dot(left: ndarray, right: ndarray) -> float:
-    sums = full(0.0, WIDE)
-    for i in range(0, len(left), WIDE):
-        sums = fma(load(left, i, WIDE), load(right, i, WIDE), sums)
-    return total(sums)
-
-
-@subroutine
 def _norm(values: ndarray) -> float:
-    return np.sqrt(_dot(values.reshape(-1), values.reshape(-1)))
+    return np.sqrt(dot(values.reshape(-1), values.reshape(-1)))
 
 
 @subroutine
@@ -172,7 +165,7 @@ def _sum_at(signal: ndarray, taps: ndarray, at: Triple, used: tuple[int, int]) -
         for j0 in range(max(-at[0], 0), min(len(signal) - at[0], len(taps))):
             for j1 in range(max(-at[1], 0), min(signal.shape[1] - at[1], taps.shape[1])):
                 window = signal[at[0] + j0, at[1] + j1, at[2] + start : at[2] + stop]
-                result += _dot(taps[j0, j1, start:stop], window)
+                result += dot(taps[j0, j1, start:stop], window)
     return result
 
 
@@ -240,7 +233,7 @@ def _correlate(
         for j in range(len(given)):
             flat_taps[j] = given[np.uintp(len(given) - 1 - j if reverse else j)]
         # A tap that is not finite would make NaN of the frame's padding too.
-        if direct and np.isfinite(_dot(flat_taps, flat_taps)):
+        if direct and np.isfinite(dot(flat_taps, flat_taps)):
             _add_directly(frame, taps, _member(out, s, p, q))
         else:
             _add_by_fft(signal, shift, frame, taps, _member(out, s, p, q))

@@ -12,6 +12,7 @@ from numpy import ndarray
 
 from bayesops._cpu.jit import kernel, subroutine
 from bayesops._cpu.simd import WIDE, fma, full, load, store, total
+from bayesops._cpu.vectors import add_multiple, dot
 
 U, V = range(2)
 
@@ -37,20 +38,6 @@ def _step(before: ndarray, after: ndarray, k: int) -> None:
         store(new_v, i, fma(rotated, -reflection, old_v * shrink))
 
 
-@subroutine
-def _add_multiple(source: ndarray, factor: float, target: ndarray) -> None:
-    for i in range(0, len(target), WIDE):
-        store(target, i, fma(load(source, i, WIDE), factor, load(target, i, WIDE)))
-
-
-@subroutine
-def _dot(left: ndarray, right: ndarray) -> float:
-    sums = full(0.0, WIDE)
-    for i in range(0, len(left), WIDE):
-        sums = fma(load(left, i, WIDE), load(right, i, WIDE), sums)
-    return total(sums)
-
-
 @kernel
 def value(covariance: ndarray, noise: ndarray) -> tuple[ndarray]:
     generators, out, n = _start(covariance), np.zeros(noise.shape), len(covariance)
@@ -58,7 +45,7 @@ def value(covariance: ndarray, noise: ndarray) -> tuple[ndarray]:
         if k:
             _step(generators, generators, k)
         for line in range(len(noise)):
-            _add_multiple(generators[U, : n - k], noise[line, k], out[line, k:])
+            add_multiple(generators[U, : n - k], noise[line, k], out[line, k:])
     return (out,)
 
 
@@ -92,7 +79,7 @@ def gradient(
         if k:
             _step(generators, generators, k)
         for line in range(len(noise) * want_noise):
-            d_noise[line, k] = _dot(generators[U, : n - k], cotangent[line, k:])
+            d_noise[line, k] = dot(generators[U, : n - k], cotangent[line, k:])
     if not want_noise:
         d_noise = np.empty((0, 0))
     if not want_covariance:
@@ -106,9 +93,9 @@ def gradient(
             _step(steps[k - first], steps[k - first + 1], k)
         for k in range(stop - 1, first - 1, -1):
             for line in range(len(noise)):
-                _add_multiple(cotangent[line, k:], noise[line, k], partials[U, : n - k])
+                add_multiple(cotangent[line, k:], noise[line, k], partials[U, : n - k])
             if k:
                 _step_back(steps[k - first], steps[k - first + 1], k, partials)
     d_covariance = (partials[U] + partials[V]) / np.sqrt(covariance[0])
-    d_covariance[0] -= _dot(d_covariance, covariance) / (2 * covariance[0])
+    d_covariance[0] -= dot(d_covariance, covariance) / (2 * covariance[0])
     return d_covariance, d_noise
