@@ -21,12 +21,16 @@ from bayesops.distributions.grid_gp.bases import JITTER, Basis, Cholesky, Harmon
 from bayesops.distributions.grid_gp.frequencies import nodes_for
 from bayesops.distributions.grid_gp.gaussians import Gaussians
 from bayesops.distributions.grid_gp.grid import Grid, Shape
+from bayesops.distributions.grid_gp.modes import from_modes
 from bayesops.distributions.grid_gp.terms import Factor, Term, as_one_term, terms_of
 from bayesops.ops.field.spectrum_op import gaussian_spectra
 from bayesops.ops.fourier.transforms import rfft
 
 _MOST_GAUSSIANS = 10_000  # any two kernels' product has fewer
 _LONGEST_DRIFTING_CYCLE = 400  # cells; shifting a spectrum costs its square
+# Cells. Beyond about here a rotation still lengthens NUTS's steps, but the kernel's parameters then
+# mix more slowly for each draw, and no faster for each second.
+_LONGEST_ROTATED_AXIS = 48
 # A Cholesky factor ties each coefficient to all the cells after it, so NUTS takes more steps.
 _SLOWER_MIXING = 3
 _SMALL_COST = 5000  # a few hundredths of a millisecond: one factor then serves a whole sum
@@ -52,7 +56,7 @@ class Component:
 
     def field(self, noise: TensorVariable, device: str) -> TensorVariable:
         """`noise` has a leading axis of outputs, and then `noise_shape`."""
-        values, order = self._scaled(noise), list(range(-1, self.spectrum.ndim))
+        values, order = self._scaled(self._rotated(noise)), list(range(-1, self.spectrum.ndim))
         # Each basis reads the last axes and writes the first, so that none needs a transpose.
         for basis in sorted(self.bases, key=lambda basis: -basis.axes[-1]):
             others = [axis for axis in order if axis not in basis.axes]
@@ -62,6 +66,14 @@ class Component:
             values, order = basis.apply(lines, device), [*basis.axes, *others]
             values = values.reshape((*basis.shape, *kept))
         return values.transpose(np.argsort(order))
+
+    def _rotated(self, noise: TensorVariable) -> TensorVariable:
+        """The waves that look alike multiply across axes. Along one alone, NUTS gains little."""
+        waves = [basis for basis in self.bases if isinstance(basis, Waves)]
+        if len(waves) > 1 and all(b.cycle == 1 and b.cells <= _LONGEST_ROTATED_AXIS for b in waves):
+            for basis in waves:
+                noise = from_modes(noise, 1 + basis.axes[0], basis.cells)
+        return noise
 
     def _scaled(self, noise: TensorVariable) -> TensorVariable:
         """Along an axis of waves, each amplitude serves two of them."""
