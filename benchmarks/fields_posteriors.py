@@ -28,7 +28,6 @@ EXTENT, NOISE = 60, 0.1
 LOG_MEDIAN, LOG_SD = math.log(5), 0.3  # of the length scale's prior
 LEVELS = (0.05, 0.5, 0.95)
 MONTHS = 528
-THOROUGH = {"draws": 3000, "target_accept": 0.95}
 
 
 def slow_wave(shape: Shape) -> np.ndarray:
@@ -79,16 +78,7 @@ def length_scale() -> None:
     print_table("The length scale's 5%, 50% and 95% points", header, rows)
 
 
-def with_free_line(field: TensorVariable, observed: int) -> TensorVariable:
-    """Its level and slope over the data become variables, which stray from its own by 1 ppm."""
-    months = np.arange(MONTHS)
-    ramp = (months - months[:observed].mean()) / months[:observed].std()
-    basis = np.column_stack([np.ones(MONTHS), ramp])
-    own = field[:observed] @ basis[:observed] / observed
-    return field + basis @ (pm.Normal("line", own, 1.0) - own)
-
-
-def carbon_dioxide_model(ppm: np.ndarray, frees_line: bool) -> pm.Model:
+def carbon_dioxide_model(ppm: np.ndarray, integrates_out: bool) -> pm.Model:
     """A trend, a season that decays, and irregularities, in years and parts per million."""
 
     def around(name: str, median: float) -> TensorVariable:
@@ -100,23 +90,34 @@ def carbon_dioxide_model(ppm: np.ndarray, frees_line: bool) -> pm.Model:
         decay = cov.Matern52(1, around("decay_ls", 100))
         rest = cov.RatQuad(1, around("alpha", 1), around("rest_ls", 1))
         kernel = trend + season * decay + around("rest_sd", 0.5) ** 2 * rest
-        field = bo.GridGP(kernel, MONTHS, 1 / 12).prior("f")
-        if frees_line:
-            field = with_free_line(field, len(ppm))
-        mean = pm.Deterministic("mean", ppm.mean() + field)
-        pm.Normal("ppm", mean[: len(ppm)], around("noise", 0.3), observed=ppm)
+        gp, noise, centred = (
+            bo.GridGP(kernel, MONTHS, 1 / 12),
+            around("noise", 0.3),
+            ppm - ppm.mean(),
+        )
+        if integrates_out:
+            padded = np.pad(centred, (0, MONTHS - len(ppm)), constant_values=np.nan)
+            field = gp.prior("f", observed=padded, sigma=noise)
+        else:
+            field = gp.prior("f")
+            pm.Normal("ppm", field[: len(ppm)], noise, observed=centred)
+        pm.Deterministic("mean", ppm.mean() + field)
     return model
 
 
-def carbon_dioxide_row(ppm: np.ndarray, frees_line: bool, **options: float) -> list[object]:
+def carbon_dioxide_row(ppm: np.ndarray, integrates_out: bool) -> list[object]:
     start = time.perf_counter()
-    model = carbon_dioxide_model(ppm, frees_line)
+    model = carbon_dioxide_model(ppm, integrates_out)
     built = time.perf_counter()
     names = ["mean", *(rv.name for rv in model.free_RVs if rv.ndim == 0)]
     idata = pm.sample(
-        chains=2, cores=2, model=model, var_names=names, random_seed=0, progressbar=False, **options
+        chains=2, cores=2, model=model, var_names=names, random_seed=0, progressbar=False
     )
-    row = [frees_line, sum(value.size for value in model.initial_point().values()), built - start]
+    row = [
+        integrates_out,
+        sum(value.size for value in model.initial_point().values()),
+        built - start,
+    ]
     rhat, ess = az.rhat(idata, var_names=names), az.ess(idata, var_names=names)
     row += [round(time.perf_counter() - built), f"{max(rhat[n].values.max() for n in names):.3f}"]
     row += [round(min(ess[name].values.min() for name in names))]
@@ -128,9 +129,9 @@ def carbon_dioxide() -> None:
         print("Skipping the carbon dioxide: BAYESOPS_TEST_DATA is not set.")
         return
     ppm = pd.read_csv(Path(shared) / "data/co2/co2.csv")["co2"].to_numpy()
-    header = ["Free line", "Free parameters", "Seconds to build", "Seconds to fit"]
+    header = ["Integrated out", "Free parameters", "Seconds to build", "Seconds to fit"]
     header += ["Largest R-hat", "Smallest ESS", "Divergences"]
-    rows = [carbon_dioxide_row(ppm, False), carbon_dioxide_row(ppm, True, **THOROUGH)]
+    rows = [carbon_dioxide_row(ppm, integrates_out) for integrates_out in (False, True)]
     print_table("Carbon dioxide", header, rows)
 
 

@@ -16,6 +16,7 @@ from scipy import linalg
 
 import bayesops as bo
 from bayesops.distributions.grid_gp.frequencies import nodes_for
+from bayesops.distributions.grid_gp.modes import from_modes
 from bayesops.ops.field.spectrum_op import gaussian_spectra
 from bayesops.ops.field.toeplitz_op import ToeplitzProduct
 from bayesops.ops.field.waves_op import sum_waves
@@ -28,6 +29,11 @@ TOLERANCE = 3e-7  # of the variance
 class Cauchy(cov.Stationary):
     def full_from_distance(self, dist, squared=False):
         return 1 / (1 + (dist if squared else dist**2))
+
+
+class Stable(cov.Stationary):
+    def full(self, X, Xs=None):
+        return 2 * pt.exp(-(self.euclidean_dist(*self._slice(X, Xs)) ** 1.5))
 
 
 def seasonal(a, b, c):
@@ -85,6 +91,8 @@ CASES = {
         "Cholesky",
     ),
     "own kernel": (lambda a, b, c: Cauchy(2, [a, b]), [(7, 9)], "Cholesky"),
+    "own image": (lambda a, b, c: Cauchy(2, [a, b]) + c * Stable(2, a), [(41, 50)], "Waves Waves"),
+    "any power": (lambda a, b, c: cov.Matern32(2, a) ** 1.5, [(41, 41)], "Waves Waves"),
     "one row": (lambda a, b, c: cov.Matern32(2, [a, b]), [(1, 80)], "Waves"),
 }
 QUICK = ("ExpQuad", "long axis", "image")
@@ -180,6 +188,24 @@ def test_the_map_is_continuous_and_its_gradients_are_right(case):
     values, slopes = np.array(values), np.array(slopes)
     by_simpson = (slopes[:-2] + 4 * slopes[1:-1] + slopes[2:]) * (logs[1] - logs[0]) / 3
     assert_allclose(values[2:] - values[:-2], by_simpson, atol=2e-3 * abs(slopes).max())
+
+
+@pytest.mark.parametrize("ls", [3.0, 6.0, 12.0])
+def test_the_level_of_an_image_rests_on_a_few_free_variables(ls):
+    """A diagonal mass matrix can then adapt to data that fix it."""
+    field = field_of("image")
+    *_, slopes = field.with_gradients()(2 * ls, ls, 1.0, *map(np.ones_like, field.random_arrays()))
+    assert np.sort(slopes.ravel() ** 2)[-4:].sum() > 0.8 * np.sum(slopes**2)
+
+
+@pytest.mark.parametrize("shape", [(3, 76, 1), (2, 76, 5)])
+def test_the_rotation_is_one_and_has_its_formula(shape):
+    x = np.random.default_rng(0).normal(size=shape)
+    rotated = from_modes(pt.constant(x), 1, 16).owner.inputs[0]
+    formula = rotated.owner.op.formula(*rotated.owner.inputs)
+    got, by_formula = pytensor.function([], [rotated, *formula], mode=INTERPRETED)()
+    assert_close(got, by_formula, 1e-12)
+    assert_close(np.linalg.norm(got, axis=1), np.linalg.norm(x, axis=1), 1e-12)
 
 
 def test_the_spectrum_does_not_jump_where_its_formula_changes():

@@ -183,11 +183,24 @@ def test_a_prior_that_outruns_the_embedding_is_reported():
         assert bo.GridGP(improper, 12, embedding_shape=50).embedding_shape == (50,)
 
 
-def test_a_large_grid_says_when_its_kernel_needs_an_embedding():
+class Spherical(cov.Stationary):
+    def full_from_distance(self, dist, squared=False):
+        reached = pt.minimum(pt.sqrt(dist) if squared else dist, 1)
+        return 1 - 1.5 * reached + 0.5 * reached**3
+
+
+@pytest.mark.slow
+def test_an_embedding_that_could_cut_off_a_posterior_must_be_asked_for():
     with pm.Model():
-        kernel = cov.Matern32(2, pm.LogNormal("ls", 0, 0.1)) ** 1.5
-        with pytest.warns(UserWarning, match=r"Its shape \(80, 80\) suits the prior"):
-            bo.GridGP(kernel, (41, 41))
+        ls, sd = pm.LogNormal("ls", 0, 0.1), pm.HalfNormal("sd")
+        season = cov.Periodic(2, np.pi, 1.0, active_dims=[0])
+        for kernel in (Spherical(2, ls), cov.Matern32(2, ls) * season):
+            with pytest.raises(ValueError, match=r"cut off .* embedding_shape=\(80, 80\)"):
+                bo.GridGP(kernel, (41, 41)).prior("f")
+        bo.GridGP(kernel, (41, 41), embedding_shape=(80, 80)).prior("accepted")
+        scaled = bo.GridGP(sd**2 * Spherical(2, 5.0) + cov.WhiteNoise(ls) + sd, (41, 41))
+        assert scaled.prior("exact at any scales").type.shape == (41, 41)
+        assert scaled.embedding_shape == (80, 80)
 
 
 def test_the_data_can_take_the_length_scale_far_beyond_its_prior():

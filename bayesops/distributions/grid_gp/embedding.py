@@ -50,6 +50,16 @@ def is_exact[T: (np.ndarray, TensorVariable)](eigenvalues: T, variance: T, torus
     return shortfall <= TOLERANCE * variance
 
 
+def _holds(torus: Shape, covariance: np.ndarray) -> bool:
+    op = Eigenvalues(device="cpu", torus=in_three_axes(torus))
+    (eigenvalues,) = op.run(np.array(covariance, ndmin=3))
+    return bool(is_exact(eigenvalues, covariance.flat[0], torus))
+
+
+def _is_random(variables: Sequence[TensorVariable]) -> bool:
+    return any(isinstance(root.type, pt.random.type.RandomType) for root in graph_inputs(variables))
+
+
 class Embedder:
     """The tori that could hold a kernel's covariance on a grid."""
 
@@ -68,6 +78,15 @@ class Embedder:
     def is_fixed(self) -> bool:
         """Whether the kernel's parameters can never change."""
         return self._samples.is_fixed
+
+    def holds_at_any_parameters(self, torus: Shape, terms: Sequence[TensorVariable]) -> bool:
+        """Whether only the factors of these covariances are random, and the torus holds each."""
+        half = [length // 2 + 1 for length in torus]
+        return not self._samples.is_random or all(
+            not _is_random([term])
+            and _holds(torus, np.broadcast_to(term.eval(mode=INTERPRETED), half))
+            for term in terms
+        )
 
     def exact_within(self, most_cells: float) -> Shape | None:
         """For a fixed kernel, the smallest exact torus, if it has no more cells than that."""
@@ -133,11 +152,8 @@ class Embedder:
 
     def _inexact_share(self, torus: Shape, stop_above: float) -> float:
         samples, lags, failures = self._samples, self.lags(torus), 0
-        eigenvalues_of = Eigenvalues(device="cpu", torus=in_three_axes(torus)).run
         for position in range(len(samples.draws)):
-            covariance = np.array(samples.covariance(lags, samples.draws[position]), ndmin=3)
-            (eigenvalues,) = eigenvalues_of(covariance)
-            if not is_exact(eigenvalues, covariance.flat[0], torus):
+            if not _holds(torus, samples.covariance(lags, samples.draws[position])):
                 # The next torus meets this draw first, and so is soon given up if it is too small.
                 samples.draws.insert(0, samples.draws.pop(position))
                 failures += 1
@@ -177,8 +193,7 @@ class _KernelSamples:
         self._function = pytensor.function(
             [*lags, *self._parameters], covariance, mode=INTERPRETED, on_unused_input="ignore"
         )
-        roots = graph_inputs(self._parameters)
-        self.is_random = any(isinstance(root.type, pt.random.type.RandomType) for root in roots)
+        self.is_random = _is_random(self._parameters)
         self.is_fixed = all(
             isinstance(root, Constant) or root in lags for root in graph_inputs([covariance])
         )

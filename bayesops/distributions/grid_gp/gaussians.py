@@ -14,6 +14,7 @@ from pymc.gp import cov
 from pytensor.tensor import TensorLike, TensorVariable
 
 from bayesops.distributions.grid_gp.kernels import inverse_squared_scales
+from bayesops.distributions.grid_gp.profiles import fit_gaussians
 
 # Each Matern kernel's smoothness, its length scale in those that PyMC is given, and its terms.
 _MATERNS = {
@@ -69,6 +70,8 @@ def as_gaussians(
         weights, ratios = _gamma_rule(pt.constant(smoothness, dtype="float64"), count)
         rates = pt.square(exponent / stretch) / ratios
         weights *= pt.exp(-0.5 * _ROOT_GUARD * rates)
+    elif isinstance(kernel, cov.Stationary) and (fit := fit_gaussians(kernel, exponent)):
+        count, (weights, rates) = len(fit[0]), (pt.constant(row, dtype="float64") for row in fit)
     else:
         return None
     scales = zip(kernel.active_dims, inverse_squared_scales(kernel), strict=True)

@@ -1,7 +1,6 @@
 """`GridGP`."""
 
 import math
-import warnings
 from collections.abc import Sequence
 
 import numpy as np
@@ -14,17 +13,20 @@ from bayesops._wording import whole_number
 from bayesops.distributions.grid_gp.components import ComponentSum
 from bayesops.distributions.grid_gp.embedding import INTERPRETED, Embedder
 from bayesops.distributions.grid_gp.grid import Grid, Shape
+from bayesops.distributions.grid_gp.observations import condition, read_observations
+from bayesops.distributions.grid_gp.terms import terms_of
 from bayesops.distributions.grid_gp.torus import Torus
 from bayesops.ops.framework.device import resolve_device
 
 type Dims = str | Sequence[str | None]
 
 _MOST_DENSE_CELLS = 1600  # a gradient through their Cholesky factor takes about half a second
-_SIZED_FROM_THE_PRIOR = (
-    "On a grid this large, this kernel needs a circulant embedding. Its shape {} suits the prior, "
-    "and samplers reject length scales far beyond that. To have no such limit, write the kernel as "
-    "sums and products of PyMC's own, with each periodic one on an axis that no kernel of several "
-    "axes shares. To accept it, pass embedding_shape."
+_CUT_OFF = (
+    "A factor of this kernel joins several axes with over {cells:,} cells, and has no waves: it is "
+    "not a fixed sum of Gaussians in distance, or has a period that is random or fits no cycle of "
+    "cells. So it needs a circulant embedding, which would cut off the posterior at long length "
+    "scales. Use PyMC's own decaying kernels, or a product of kernels of one axis each. Or accept "
+    "the limit: pass GridGP embedding_shape={shape}, which suits the prior, or a larger one."
 )
 
 
@@ -119,13 +121,19 @@ class GridGP:
             return self._torus(shape)
         dense = [math.prod(factor.shape) for factor in components.factors if len(factor.axes) > 1]
         if max(dense, default=0) > _MOST_DENSE_CELLS:
-            torus = self._torus()
-            if not self._embedder.is_fixed:
-                warnings.warn(_SIZED_FROM_THE_PRIOR.format(torus.shape), stacklevel=3)
-            return torus
+            return self._torus()
         if self._embedder.is_fixed:
             _check_definite(components)
         return components
+
+    def _check_no_cut_off(self, torus: Shape) -> None:
+        lags = [
+            own / step for own, step in zip(self._embedder.lags(torus), self.spacing, strict=True)
+        ]
+        terms = [term for term in terms_of(self.cov_func, self._grid) if term.factors]
+        unscaled = [math.prod(factor.covariance(lags) for factor in t.factors) for t in terms]
+        if not self._embedder.holds_at_any_parameters(torus, unscaled):
+            raise ValueError(_CUT_OFF.format(cells=_MOST_DENSE_CELLS, shape=torus))
 
     def prior(
         self,
@@ -135,6 +143,8 @@ class GridGP:
         n_outputs: int | None = None,
         *,
         reparameterize: bool = True,
+        observed: TensorLike | None = None,
+        sigma: TensorLike | None = None,
     ) -> TensorVariable:
         """Add the field, with mean zero, to the current model and return it.
 
@@ -152,6 +162,12 @@ class GridGP:
             By default the free variable is ``name + "_rotated_"``: standard normals, which suit
             NUTS. If False it is ``name + "_embedded_"``: the field itself on a larger grid that
             wraps around, as a `CirculantNormal`, which suits Laplacian smoothing.
+        observed : array, optional
+            The result plus normal noise, with NaN where there are no data. The model gains their
+            likelihood with the field integrated out, as ``name + "_observed"``, and the result is
+            the field given them. NUTS then mixes well however small the noise is.
+        sigma : scalar, optional
+            The sd of that noise. It may be random.
         """
         if isinstance(dims, int | np.integer):
             dims, n_outputs = None, dims
@@ -161,13 +177,20 @@ class GridGP:
         cells = None if X is None else self._grid.cells_at(X)
         result_shape = (*outputs, *(self.shape if cells is None else cells[0].shape))
         _check_dims(dims, result_shape)
-        construction = self._construction
+        construction, data = self._construction, None
+        if observed is not None or sigma is not None:
+            places = np.indices(self.shape) if cells is None else np.array(cells)
+            data = read_observations(observed, sigma, places, outputs)
         if reparameterize:
+            if isinstance(construction, Torus) and not (self._given or self._embedder.is_fixed):
+                self._check_no_cut_off(construction.shape)
             field = construction.from_noise(f"{name}_rotated_", outputs)
         else:
             construction = construction if isinstance(construction, Torus) else self._torus()
             field = construction.from_itself(f"{name}_embedded_", outputs)
         self.embedding_shape = construction.shape
+        if data:
+            field = condition(name, field, data, self.cov_func, self._grid)
         return pm.Deterministic(name, field if cells is None else field[(..., *cells)], dims=dims)
 
 

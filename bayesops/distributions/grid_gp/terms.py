@@ -101,7 +101,7 @@ def _factors(kernel: cov.Covariance, axes: Sequence[int], grid: Grid) -> list[Fa
     is_power = isinstance(kernel, cov.Exponentiated)
     base, power = (kernel.kernel, kernel.power) if is_power else (kernel, None)
     gaussians = as_gaussians(base, power, axes, grid.spacing)
-    if gaussians and gaussians.count == 1:
+    if gaussians and type(base) is cov.ExpQuad:
         return [_single_gaussian(gaussians, axis) for axis in gaussians.precisions]
     covariance = partial(_covariance, kernel, axes, grid)
     # With several axes, Periodic is the product of one for each.

@@ -10,6 +10,11 @@ from bayesops.ops.framework.pullback import DifferentiableOp, GradientOp
 from bayesops.ops.framework.shapes import Axes
 
 
+def toeplitz(covariance: TensorVariable) -> TensorVariable:
+    cells = ramp(lengths(covariance)[0], "int64")
+    return covariance[abs(cells[:, None] - cells)]
+
+
 class ToeplitzProduct(DifferentiableOp):
     """noise @ cholesky(toeplitz(covariance)).T, or NaN if that has no factor."""
 
@@ -23,8 +28,7 @@ class ToeplitzProduct(DifferentiableOp):
 
     def formula(self, *inputs: TensorVariable) -> list[TensorVariable]:
         covariance, noise = inputs
-        cells = ramp(lengths(covariance)[0], "int64")
-        return [noise @ pt.linalg.cholesky(covariance[abs(cells[:, None] - cells)]).T]
+        return [noise @ pt.linalg.cholesky(toeplitz(covariance)).T]
 
     def cpu_kernel(self) -> tuple[Kernel, tuple[object, ...]]:
         return toeplitz_cpu.value, ()
