@@ -95,9 +95,10 @@ def cores() -> None:
         nuts.sample(density, whitening, recorder, settings, None, lambda *progress: None)
         return time.perf_counter() - start
 
-    seconds(1, 2)
-    one, two = seconds(1, 100), seconds(2, 100)
-    print_table("Sampling, seconds", ["One core", "Two", "Speed-up"], [[one, two, one / two]])
+    seconds(1, 10)  # compiles
+    turns = [(seconds(1, 100), seconds(2, 100)) for _ in range(3)]
+    rows = [[one, two, one / two] for one, two in turns]
+    print_table("Sampling, seconds", ["One core", "Two", "Speed-up"], rows)
 
 
 def _run(name: str, folder: Path) -> None:

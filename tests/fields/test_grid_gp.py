@@ -75,7 +75,7 @@ def test_the_covariance_is_exact(arguments):
 @settings(max_examples=6)
 @given(st.lists(st.integers(1, 5), min_size=1, max_size=3), st.floats(0.3, 3))
 def test_the_covariance_on_any_grid(shape, ls):
-    check_covariance(cov.Matern32(len(shape), ls), tuple(shape))
+    check_covariance(cov.Matern32(len(shape), np.float64(ls)), tuple(shape))
 
 
 def test_an_odd_embedding():
