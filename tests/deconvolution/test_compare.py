@@ -1,6 +1,7 @@
 """Comparisons between groups, from a fit and a sheet to the saved folder."""
 
 import re
+from dataclasses import replace
 from xml.etree import ElementTree
 
 import matplotlib.pyplot as plt
@@ -174,9 +175,29 @@ def test_patients_within_groups_may_be_adjusted_for(result):
 def test_the_volcanos_colours_change_at_its_line(by_arm):
     figure = by_arm.plot_volcano()
     for panel in figure.axes:
-        grey, *coloured, line = (np.asarray(line.get_ydata()) for line in panel.lines)
-        assert grey.max() <= line[0] < np.concatenate(coloured).min()
+        grey, crosses, *coloured, line = (np.asarray(line.get_ydata()) for line in panel.lines)
+        assert np.r_[grey, crosses].max() <= line[0] < np.concatenate(coloured).min()
     assert "q = 0.05" in figure.legends[0].get_texts()[0].get_text()
+    plt.close(figure)
+
+
+@pytest.mark.parametrize("called", [[], [1.5, -2.0], [1.5, -30.0]])
+def test_genes_that_are_not_called_do_not_stretch_the_volcano(by_arm, called):
+    changes = np.r_[called, -35, 40, np.linspace(-1, 1, 100), np.zeros(3000)]
+    q_values = np.where(np.arange(len(changes)) < len(called), 0.001, 0.5)
+    columns = {"log2_fold_change": changes, "p_value": q_values, "q_value": q_values}
+    table = pd.DataFrame({"gene": "g0", "source": "tumor", **columns})
+    figure = replace(by_arm, expression=table).plot_volcano()
+    (panel,), needed = figure.axes, np.abs(called).max(initial=1)
+    grey, crosses, *coloured, _ = (np.asarray(line.get_xdata()) for line in panel.lines)
+    reach = panel.get_xlim()[1]
+    assert needed < reach < 1.5 * needed
+    assert sorted(np.concatenate(coloured)) == sorted(called)
+    assert len(grey) + len(crosses) + len(called) == len(changes)
+    assert np.abs(grey).max() < reach
+    assert len(crosses) == (np.abs(changes) > 1.25 * needed).sum()
+    assert np.all((0.9 * reach < np.abs(crosses)) & (np.abs(crosses) < reach))
+    assert figure.legends[0].get_texts()[-1].get_text() == "beyond the axis"
     plt.close(figure)
 
 

@@ -13,6 +13,9 @@ _MOST_VOLCANOES, _LABELS = 30, 8  # more panels, or more names in one, could not
 _LABELS_TRIED = 40  # each try measures its text, which is slow
 _LEAST_Q = 1e-300  # gives a q-value of zero a logarithm
 _THRESHOLD = {"color": "0.3", "linestyle": "--", "linewidth": 0.8}
+# A gene that a source may lack can get any fold change, so the widest few must not set the axis.
+_BULK_OF_GENES, _ROOM = 0.95, 1.25
+_OFF_SCALE = {"color": "0.5", "marker": "x", "markersize": 3.5, "markeredgewidth": 0.6}
 
 
 def groups(
@@ -73,13 +76,22 @@ def _label(panel: Axes, names: list[str], points: np.ndarray) -> None:
             taken.append(box)
 
 
-def _legend(figure: Figure, threshold: float, has_bounds: bool) -> None:
+def _widest_shown(changes: np.ndarray, called: np.ndarray) -> float:
+    """The fold change at which the axis ends: beyond every call, and beyond most other genes."""
+    sizes = np.abs(changes)
+    usual = np.quantile(sizes[sizes > 0], _BULK_OF_GENES) if sizes.any() else 0.0
+    return float(min(_ROOM * sizes[called].max(initial=usual), sizes.max()))
+
+
+def _legend(figure: Figure, threshold: float, has_bounds: bool, has_off_scale: bool) -> None:
     entries = {f"q = {threshold:g}: genes above it are in colour": Line2D([], [], **_THRESHOLD)}
     if has_bounds:
         entries["a bound: the true change may be larger"] = Line2D(
             [], [], color="0.3", marker=">", linestyle="", markersize=5
         )
-    style = {"frameon": False, "fontsize": "small", "ncols": 2 if len(figure.axes) > 1 else 1}
+    if has_off_scale:
+        entries["beyond the axis"] = Line2D([], [], linestyle="", **_OFF_SCALE)
+    style = {"frameon": False, "fontsize": "small", "ncols": 3 if len(figure.axes) > 1 else 1}
     figure.legend(entries.values(), entries.keys(), loc="outside upper center", **style)
 
 
@@ -87,7 +99,7 @@ def volcano(figure: Figure, tests: pd.DataFrame, threshold: float) -> Figure:
     """A panel for each source and contrast in which genes were tested.
 
     The height is the q-value, since that decides the colour. Genes have different weights, so the
-    p-values would not be in the same order.
+    p-values would not be in the same order. A gene that lies beyond the axis is drawn at its end.
     """
     table = tests.dropna(subset="log2_fold_change")
     if table.empty:
@@ -97,19 +109,25 @@ def volcano(figure: Figure, tests: pd.DataFrame, threshold: float) -> Figure:
     parts = [parts[at] for at in np.sort(most_called[:_MOST_VOLCANOES])]
     contrasts, sources = (list(tests[column].unique()) for column in ("contrast", "source"))
     grid, labels = panels(figure, len(parts), 3.3, 3 if len(parts) <= 9 else 4), []
+    has_off_scale = False
     for panel, ((contrast, source), part) in zip(grid, parts, strict=True):
         part = part.sort_values(["q_value", "p_value"], kind="stable")
         heights = -np.log10(part["q_value"].clip(lower=_LEAST_Q))
-        points, called = np.column_stack([part["log2_fold_change"], heights]), part["called"]
+        changes, called = part["log2_fold_change"].to_numpy(), part["called"].to_numpy()
+        widest = _widest_shown(changes, called)
+        points = np.column_stack([changes.clip(-widest, widest), heights])
+        is_off = np.abs(changes) > widest
+        has_off_scale |= bool(is_off.any())
         style = {"linestyle": "", "markeredgewidth": 0, "rasterized": True}
-        panel.plot(*points[~called].T, color="0.75", marker="o", markersize=2, **style)
+        panel.plot(*points[~called & ~is_off].T, color="0.75", marker="o", markersize=2, **style)
+        panel.plot(*points[is_off].T, **(style | _OFF_SCALE))
         shade = colour(sources.index(source), len(sources))
         markers = np.where(part["is_bound"], np.where(points[:, 0] > 0, ">", "<"), "o")
         for marker, size in (("o", 3.5), (">", 5), ("<", 5)):
             these = points[called & (markers == marker)]
             panel.plot(*these.T, color=shade, marker=marker, markersize=size, **style)
         panel.axhline(-np.log10(threshold), **_THRESHOLD)
-        reach = 1.08 * np.abs(points[:, 0]).max() + 1e-6
+        reach = 1.08 * widest + 1e-6
         title = [text(source), text(contrast)] if len(contrasts) > 1 else [text(source)]
         panel.set_title(
             "\n".join([*title, f"{called.sum():,} at q < {threshold:g}"]), fontsize="medium"
@@ -122,7 +140,7 @@ def volcano(figure: Figure, tests: pd.DataFrame, threshold: float) -> Figure:
     of_what = f", {one_line(contrasts[0])}" if len(contrasts) == 1 else ""
     figure.supxlabel(f"log2 fold change{of_what}", fontsize="medium")
     figure.supylabel("\N{MINUS SIGN}log10 q", fontsize="medium")
-    _legend(figure, threshold, (table["called"] & table["is_bound"]).any())
+    _legend(figure, threshold, (table["called"] & table["is_bound"]).any(), has_off_scale)
     figure.get_layout_engine().execute(figure)  # overlaps depend on the panels' final sizes
     for panel, (names, points) in zip(grid, labels, strict=True):
         _label(panel, names, points)
