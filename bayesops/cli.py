@@ -65,7 +65,7 @@ _reading = _options(
         help="The column of STAR files.  [default: unstranded]",
     ),
     click.option("--layer", metavar="NAME", help="The layer of an h5ad file that holds counts."),
-    click.option("--allow-normalized", is_flag=True, help="Go on with TPM or CPM."),
+    click.option("--allow-normalized", is_flag=True, help="Accept TPM or CPM as counts."),
     click.option("--decimal", type=click.Choice([".", ","]), help="The counts' decimal mark."),
     click.option("--worksheet", metavar="NAME", help="The worksheet that holds the counts."),
 )
@@ -98,13 +98,13 @@ _fitting = _options(
         "--genes",
         "n_genes",
         type=int,
-        help="Genes to fit.  [default: 600, or 150 a type with --reference]",
+        help="Genes to fit.  [default: 600, or 1500 to 4000 with --reference]",
     ),
     click.option(
         "--draws", type=int, help="Draws for each chain.  [default: until converged, up to 1000]"
     ),
     click.option("--tune", type=int, help="Tuning steps for each chain.  [default: 100]"),
-    click.option("--chains", type=int, help="[default: 4]"),
+    click.option("--chains", type=int, help="Chains of NUTS.  [default: 4]"),
     click.option(
         "--target-accept",
         type=float,
@@ -188,7 +188,7 @@ def _commands() -> None:
     "--markers", metavar="FILE|human|human-immune|mouse", help="Sources defined by marker genes."
 )
 @_reference
-@click.option("--factors", type=int, help="The most low-rank factors for a source.")
+@click.option("--factors", type=int, help="The most patterns of variation that a source may have.")
 @_options(_running, _fitting, _scheduler, _reading)
 def deconvolve(counts: tuple[str, ...], **options: Any) -> None:
     """Estimate each source's fraction in each mixture.
@@ -219,7 +219,7 @@ def deconvolve(counts: tuple[str, ...], **options: Any) -> None:
     metavar="[nuts|laplace]",
     help="How the fractions of the reads are fitted.  [default: laplace, then nuts if needed]",
 )
-@click.option("--draws", type=int, help="[default: 1000]")
+@click.option("--draws", type=int, help="[default: 1000, or with nuts until converged]")
 @click.option("--threads", type=int, help="Cores to use.  [default: all]")
 @_options(_running, _reading)
 def purity(counts: tuple[str, ...], **options: Any) -> None:
@@ -258,7 +258,11 @@ def apply(
 @click.option("--by", required=True, metavar="COLUMN", help="The groups or the quantity to test.")
 @click.option("--adjust", multiple=True, metavar="COLUMN", help="A covariate. May be repeated.")
 @click.option("--subject", metavar="COLUMN", help="The patient, if some have several samples.")
-@click.option("--baseline", metavar="GROUP", help="[default: the first in alphabetical order]")
+@click.option(
+    "--baseline",
+    metavar="GROUP",
+    help="The group to compare with.  [default: first in sorted order]",
+)
 @_output
 @click.option("--force", is_flag=True, help="Replace an earlier comparison in the folder.")
 @click.option("--quiet", is_flag=True, help="Show no progress.")

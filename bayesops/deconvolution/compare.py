@@ -119,8 +119,8 @@ def compare(
         The column that says whose sample each is, if some patients have several. They get a random
         effect, for paired, nested and unbalanced designs alike.
     baseline
-        The group that the others are compared with. The default is the first in alphabetical
-        order, or a categorical's first category.
+        The group that the others are compared with. The default is the first in alphabetical or
+        numerical order, or a categorical's first category.
     worksheet
         The worksheet to read, if `samples` is a workbook with several.
     progressbar

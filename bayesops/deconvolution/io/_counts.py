@@ -58,7 +58,7 @@ def read_counts(
     source
         A file, a folder, a list of those, a DataFrame or an AnnData. Files may be CSV, TSV or
         xlsx tables; the output of featureCounts, HTSeq, STAR, the GDC, salmon, kallisto or RSEM;
-        GCT, h5ad or mtx. Text may be compressed. Several files become one table.
+        GCT, h5ad, mtx or a 10x `.h5`. Text may be compressed. Several files become one table.
     tx2gene
         A file, DataFrame or mapping that gives each transcript's gene. Counts are summed by gene.
     strand

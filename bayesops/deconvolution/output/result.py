@@ -208,7 +208,10 @@ class Deconvolution(Scores):
 
     @property
     def converged(self) -> bool:
-        """Whether the chains agree, with an ESS of at least 400 throughout and no divergence."""
+        """Whether the chains agree, with an ESS of at least 400 throughout and no divergence.
+
+        It is False for any approximation, whose own check is in `run["approximation_check"]`.
+        """
         return self.run["converged"]
 
     @cached_property
