@@ -8,7 +8,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import bayesops as bo
-from tests.fuse.helpers import assert_same_density, density, kernels_in, points, start_of
+from tests.fuse.helpers import (
+    assert_close,
+    assert_same_density,
+    density,
+    kernels_in,
+    points,
+    start_of,
+)
 from tests.fuse.models import LIKELIHOODS, PREDICTORS, factors, linear, regression, simulate
 
 MARKS = {
@@ -71,6 +78,46 @@ def test_the_tails(name):
     far = (-1e4, -800, -300, -40, -12, 12, 40, 300, 800, 1e4, np.inf, np.nan)
     at = [start | {"intercept": np.array(float(x))} for x in far]
     assert_same_density(bo.fuse(model), model, at)
+
+
+@pytest.mark.parametrize(
+    ("rate", "intercepts"),
+    [
+        pytest.param(lambda eta, t: t * pt.exp(eta), (-740, -720), marks=pytest.mark.slow),
+        pytest.param(lambda eta, t: t / pt.exp(-eta), (-700, 500), marks=pytest.mark.extra),
+    ],
+    ids=["product", "quotient"],
+)
+def test_an_exponential_cancels_out_of_a_gradient(rate, intercepts):
+    """The rate's reciprocal, or its square, is beyond the largest float."""
+    d = simulate()
+    with pm.Model() as model:
+        pm.Poisson("y", rate(linear(d), pm.HalfNormal("level") * (1 + d.share)), observed=d.count)
+    fused, start = bo.fuse(model), start_of(model) | {"beta": np.array([0.3, -0.2, 0.1])}
+    ours, theirs = density(fused), density(model)
+    assert kernels_in(fused)
+    for intercept in (0, *intercepts):
+        point = start | {"intercept": np.array(float(intercept))}
+        assert np.isfinite(np.hstack(theirs(point))).all()
+        assert_close(ours(point), theirs(point), 1e-6)  # a subnormal rate has few digits
+
+
+@pytest.mark.parametrize(
+    ("dtype", "is_fused", "tolerance"),
+    [
+        ("float16", False, 1e-9),
+        pytest.param("float32", True, 1e-5, marks=pytest.mark.extra),
+        pytest.param("int32", True, 1e-9, marks=pytest.mark.extra),
+    ],
+)
+def test_a_cast_of_each_row_counts_unless_it_only_rounds_to_float32(dtype, is_fused, tolerance):
+    d = simulate()
+    with pm.Model() as model:
+        eta = linear(d)
+        pm.StudentT("y", nu=4, mu=eta + (3 * eta).astype(dtype), observed=d.real)
+    fused = bo.fuse(model)
+    assert bool(kernels_in(fused)) == is_fused
+    assert_same_density(fused, model, tolerance=tolerance)
 
 
 @pytest.mark.parametrize("check_bounds", [True, pytest.param(False, marks=pytest.mark.extra)])

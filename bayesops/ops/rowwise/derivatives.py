@@ -8,7 +8,7 @@ applied as late as possible. PyTensor's rewrites do the same for PyMC.
 import math
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache, reduce
 from typing import NamedTuple
 
@@ -50,7 +50,7 @@ def gradient(result: Value) -> dict[Value, Value]:
     for value in values:
         if value.name in _SOURCES or (value.name not in _FLAT and moving & set(value.operands)):
             moving.add(value)
-    linear, bounds = _linear(values, moving), _bounds(values)
+    linear, bounds, steep = _linear(values, moving), _bounds(values), _steep(values)
     received = defaultdict(list, {result: [_Cotangent(result.builder.number(1))]})
     derivatives = {}
     for value in reversed(values):
@@ -66,12 +66,8 @@ def gradient(result: Value) -> dict[Value, Value]:
             for branch, truth in zip(branches, (True, False), strict=True):
                 own = () if value in bounds else ((condition, truth),)
                 received[branch].append(_Cotangent(cotangent.value, cotangent.conditions + own))
-        elif value.name == "log" and value.operands[0].name == "erfc":  # 1 / erfc would overflow
-            (x,) = value.operands[0].operands
-            slope = -2 / math.sqrt(math.pi) / x.apply("erfcx")
-            received[x].append(_Cotangent(cotangent.value * slope, cotangent.conditions))
         else:
-            for operand, part in zip(value.operands, _pull(value, cotangent.value), strict=False):
+            for operand, part in _parts(value, cotangent.value, steep):
                 received[operand].append(_Cotangent(part, cotangent.conditions))
     return derivatives
 
@@ -101,6 +97,46 @@ def _bounds(values: Sequence[Value]) -> set[Value]:
             if -math.inf in (branch.number for branch in branches):
                 bounds.add(value)
     return bounds
+
+
+def _steep(values: Sequence[Value]) -> set[Value]:
+    """Exponentials and normal tails, and their multiples. One over any of them may overflow."""
+    steep: set[Value] = set()
+    for value in values:
+        is_multiple = value.name in ("mul", "true_div") and not steep.isdisjoint(value.operands)
+        if is_multiple or value.name in ("exp", "erfc"):
+            steep.add(value)
+    return steep
+
+
+def _parts(value: Value, cotangent: Value, steep: set[Value]) -> Iterator[tuple[Value, Value]]:
+    """What a step adds to the cotangents of earlier ones."""
+    match value.name, value.operands:
+        case "log", (x,) if x in steep:
+            yield from _through_logarithm(x, cotangent, steep)
+        case "true_div", (x, y) if y in steep:
+            yield x, cotangent / y
+            yield from _through_logarithm(y, -(cotangent * value), steep)
+        case _:
+            yield from zip(value.operands, _pull(value, cotangent), strict=False)
+
+
+def _through_logarithm(
+    product: Value, cotangent: Value, steep: set[Value]
+) -> Iterator[tuple[Value, Value]]:
+    """From the cotangent of log |product|, without dividing by a factor that would then cancel."""
+    waiting = [(product, cotangent)]
+    while waiting:
+        factor, part = waiting.pop()
+        match factor.name, factor.operands:
+            case "exp", (x,):
+                yield x, part
+            case "erfc", (x,):
+                yield x, part * (-2 / math.sqrt(math.pi) / x.apply("erfcx"))
+            case "mul" | "true_div", (x, y) if factor in steep:
+                waiting += [(x, part), (y, part if factor.name == "mul" else -part)]
+            case _:
+                yield factor, part / factor
 
 
 def _add(parts: Sequence[_Cotangent]) -> _Cotangent:

@@ -54,6 +54,8 @@ def apply_op(op: ps.ScalarOp, operands: Sequence[Value], dtypes: Sequence[str]) 
     *inputs, output = dtypes
     if any(dtype.startswith("complex") for dtype in dtypes):
         raise NoKernelError("it computes with complex numbers")
+    if output == "float16":  # float64 may stand in for float32, but this keeps only three digits
+        raise NoKernelError(f"there is no kernel for {op} in {output}")
     if isinstance(op, ps.Cast):
         if output == "bool":
             return ~operands[0].equals(0)
