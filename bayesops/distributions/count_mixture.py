@@ -109,8 +109,11 @@ class MixtureMultinomial(_CountMixture):
     The probabilities are `sum_j weights[j] * softmax(offset[j] + latents[j] @ basis[j])`.
     The last axis of a draw runs over the G features, and `logp` has one value for each sample.
 
-    `observed` may be a SciPy sparse matrix. Its NaN or masked cells are left out, not imputed, and
-    `logp` is then conditional on the cells that remain. Draws fill every cell.
+    `observed` may be a SciPy sparse matrix, and need not hold whole numbers. NaN or masked cells
+    are left out, not imputed, and `logp` is then conditional on the cells that remain.
+
+    Draws are whole numbers, and fill every cell. Without `observed` their dtype is float64, unless
+    you pass `dtype="int64"`.
 
     Parameters
     ----------

@@ -73,9 +73,10 @@ def sample_sgmcmc(
         As for `pm.sample`. Each draw, and each tuning iteration, takes `thin` steps. Set-up's
         budget grows with all three.
     method : {"sgld", "psgld", "sghmc", "sgnht"}
-        SGLD gains momentum, and so becomes SGHMC, where that mixes much faster. Passing a
-        `step_size`, `preconditioner` or `smoothing` prevents that. Without those, `thin` or a
-        `schedule`, it gives way to NUTS where batches would save nothing.
+        SGLD gains momentum, and so becomes SGHMC, where that mixes much faster. It gives way to
+        NUTS where batches would save nothing. Passing a `step_size`, `preconditioner` or
+        `smoothing` prevents both. Passing `thin`, a `schedule`, or a `batch_size` below the number
+        of rows prevents only the second.
         pSGLD adapts its diagonal during tuning only, since adapting for ever is biased.
     batch_dim
         The dimension of the observed variables that holds independent rows.

@@ -231,6 +231,9 @@ class SGLD(_LangevinStep):
     `sample_sgmcmc`, which is faster, reports more, and also suits networks and factorisations.
     Use this in a compound step, for example beside a sampler of discrete variables.
 
+    If it updates all the variables, it checks and corrects trial draws when tuning ends, and may
+    raise `SamplingError`, as `sample_sgmcmc` does. In a compound step its draws are not checked.
+
     References
     ----------
     Welling and Teh (2011), with the integrator of Leimkuhler and Matthews (2013).
