@@ -5,6 +5,7 @@ from itertools import accumulate, pairwise
 
 import pymc as pm
 import pytensor
+import pytensor.tensor as pt
 from pymc.pytensorf import rewrite_pregrad
 from pytensor.compile.mode import get_mode
 from pytensor.compile.sharedvalue import SharedVariable
@@ -14,6 +15,7 @@ from pytensor.graph.replace import graph_replace
 from pytensor.graph.rewriting.basic import in2out
 from pytensor.graph.traversal import graph_inputs
 from pytensor.tensor.basic import Split
+from pytensor.tensor.math import variadic_add
 
 from bayesops._errors import InputError
 from bayesops._saved_densities import CompiledTerms
@@ -65,7 +67,10 @@ def compile_terms(
     Terms whose parameters and shapes are always valid need not be `checked`.
     """
     checks = "local_check_parameter_to_ninf_switch" if checked else "local_remove_check_parameter"
-    logp = rewrite_graph(model.logp(list(terms)), include=["canonicalize", checks])
+    factors = model.logp(list(terms), sum=False)
+    # In float32, a sum over thousands of samples would be rounded by more than a sampler can bear.
+    totals = [pt.as_tensor(x, allow_xtensor_conversion=True).sum(dtype="float64") for x in factors]
+    logp = rewrite_graph(variadic_add(*totals), include=["canonicalize", checks])
     roots = list(graph_inputs([logp]))
     values = {rv.name: model.rvs_to_values[rv] for rv in model.free_RVs}
     free = {name: value for name, value in values.items() if value in roots}

@@ -112,6 +112,11 @@ _fitting = _options(
     ),
     click.option("--threads", type=int, help="Cores to use.  [default: all]"),
     click.option("--device", metavar="D", help="cpu, cuda[:n] or opencl[:n]."),
+    click.option(
+        "--dtype",
+        type=click.Choice(["float64", "float32"]),
+        help="Of the likelihood; float32 suits a card with slow float64.  [default: float64]",
+    ),
 )
 
 

@@ -160,6 +160,7 @@ def deconvolve(
     unit: str | None = None,
     content: Content | None = None,
     device: str | None = None,
+    dtype: str = "float64",
     random_seed: Seed | None = None,
     n_genes: int | None = None,
     factors: int | None = None,
@@ -203,6 +204,9 @@ def deconvolve(
         columns `source` and `content`. It replaces what the reference shows.
     device
         Where the likelihood runs: "cpu", "cuda[:n]" or "opencl[:n]".
+    dtype
+        What the likelihood computes in: "float64", or "float32" for a card whose float64 is slow.
+        The priors, the sampler and the results are in float64 either way.
     random_seed
         The same seed gives the same result. Without one, `result.run["seed"]` has that used.
     n_genes
@@ -253,7 +257,9 @@ def deconvolve(
     >>> bool(means["monocyte"].corr(truth["monocyte"]) > 0.95)
     True
     """
-    settings = check_settings(method, draws, tune, chains, target_accept, threads, random_seed)
+    settings = check_settings(
+        method, draws, tune, chains, target_accept, threads, random_seed, dtype
+    )
     if method != "nuts" and client is not None:
         raise InputError(
             f"--method {method} has no chains to spread: drop --scheduler (client=), or use NUTS."
@@ -273,6 +279,7 @@ def deconvolve(
         "factors": factors,
         "method": method,
         "device": device,
+        "dtype": settings.dtype,
         "extended": extend is not None,
         **{name: record.plain(value) for name, value in reading.items()},
     }

@@ -9,6 +9,7 @@ from bayesops._toolkit import available_cores, whole_number
 from bayesops.deconvolution.arguments import Seed
 
 METHODS = ("nuts", "laplace")
+DTYPES = ("float64", "float32")
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class Settings:
     target_accept: float | None  # likewise
     threads: int
     seed: int
+    dtype: str = "float64"  # of the likelihood
 
 
 def seed_from(random_seed: Seed | None) -> int:
@@ -41,7 +43,10 @@ def check_settings(
     target_accept: float | None,
     threads: int | None,
     random_seed: Seed | None,
+    dtype: str = "float64",
 ) -> Settings:
+    if dtype not in DTYPES:
+        raise InputError(f'--dtype (dtype=) must be "float64" or "float32", not {dtype!r}.')
     if method not in METHODS:
         raise InputError(
             f'--method (method=) must be "nuts" or "laplace", not {method!r}. For a quick '
@@ -65,4 +70,5 @@ def check_settings(
         if threads is None
         else whole_number("--threads (threads=)", threads),
         seed=seed_from(random_seed),
+        dtype=str(dtype),
     )

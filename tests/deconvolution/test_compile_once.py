@@ -132,7 +132,9 @@ def test_a_prior_changed_in_memory_is_not_served_from_the_cache(monkeypatch):
 def test_only_its_own_whole_entry_is_used(fault, tmp_path, monkeypatch):
     specification = specification_of("anchors")
     density, _ = evaluated(specification)
-    own, other = (compiled._entry(part, "cpu", specification).key for part in ("counts", "scale"))
+    own, other = (
+        compiled._entry(part, "cpu", "float64", specification).key for part in ("counts", "scale")
+    )
     folder = Path(shutil.copytree(cache_folder("models"), tmp_path / "models"))
     monkeypatch.setenv("BAYESOPS_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(_saved_densities, "_loaded", {})

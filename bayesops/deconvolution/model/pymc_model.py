@@ -22,6 +22,7 @@ from bayesops.deconvolution.model.specification import (
 )
 
 _COUNT_DIMS = ("library", "gene")
+_LIKELIHOOD_DATA = ("dispersion", "exposure", "factors.basis")  # besides the counts
 
 
 def _distribution(prior: Family) -> tuple[type[pm.Distribution], dict[str, Tensor]]:
@@ -29,13 +30,15 @@ def _distribution(prior: Family) -> tuple[type[pm.Distribution], dict[str, Tenso
     return getattr(pm, type(prior).__name__), parameters
 
 
-def _as_tensor(is_replaceable: bool, name: str, array: np.ndarray) -> Tensor:
+def _as_tensor(is_replaceable: bool, dtype: str, name: str, array: np.ndarray) -> Tensor:
     """Only two are registered, so that no other name is closed to a model's extensions.
 
     The others are constants where they can be: PyMC's predictive sampling takes a shared variable
     that it does not know to have changed since the fit.
     """
-    if name in ("observed_counts", "dispersion"):
+    if name in _LIKELIHOOD_DATA:
+        array = array.astype(dtype, copy=False)
+    if name in ("observed_counts", "dispersion") and not is_replaceable:
         return pm.Data(name, array, dims=_COUNT_DIMS)
     return pytensor.shared(array, name=name) if is_replaceable else pt.constant(array, name=name)
 
@@ -85,14 +88,17 @@ def build_model(
     names: Collection[str] | None = None,
     likelihood: Callable[..., object] = MixtureNegativeBinomial,
     purity: PurityModel | None = None,
+    dtype: str = "float64",
 ) -> pm.Model:
     """The model of this cohort. It stands apart from any that the caller is building.
 
     With `names` it has those free variables, and its graph holds no length and no number of the
     cohort, so that its code serves every other. A variable that a cohort does not need has no
     effect on the density of the others.
+
+    `dtype` is that of the likelihood alone. The variables and their priors keep theirs.
     """
-    as_tensor = partial(_as_tensor, names is not None)
+    as_tensor = partial(_as_tensor, names is not None, dtype)
     names = specification.variables if names is None else names
     coords = {
         dim: labels
@@ -109,13 +115,13 @@ def build_model(
         offset = data.fixed_profiles
         if "log_profile" in variables:
             offset = pt.concatenate([offset, variables["log_profile"] + data.absent])
+        latents = variables.get("latents")
+        sampled = {"weights": abundance, "offset": offset} | factor_arguments(latents, data.factors)
         likelihood(
             "counts",
             dispersion=data.dispersion,
             exposure=data.exposure,
-            weights=abundance,
-            offset=offset,
-            **factor_arguments(variables.get("latents"), data.factors),
+            **{name: value.astype(dtype) for name, value in sampled.items()},
             normalize=False,
             observed=data.observed_counts,
             dims=_COUNT_DIMS,

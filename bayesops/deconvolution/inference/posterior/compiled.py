@@ -53,17 +53,18 @@ def _other_terms(model: "pm.Model") -> list[Variable]:
     return [term for term in (*model.basic_RVs, *model.potentials) if term not in of_counts]
 
 
-def _entry(part: Part, device: str, specification: Specification) -> CacheEntry:
+def _entry(part: Part, device: str, dtype: str, specification: Specification) -> CacheEntry:
     constants = map_arrays(lambda name, array: (array.dtype.str, array.ndim), specification.data)
-    return CacheEntry((part, device if part == "counts" else "cpu", _SOURCE_DIGEST, constants))
+    likelihood = (device, dtype) if part == "counts" else None
+    return CacheEntry((part, likelihood, _SOURCE_DIGEST, constants))
 
 
-def _compile(part: Part, device: str, specification: Specification) -> CompiledTerms:
+def _compile(part: Part, device: str, dtype: str, specification: Specification) -> CompiledTerms:
     from bayesops.deconvolution.model.pymc_model import build_model
 
     # The caller's settings must not reach the cache.
     with pytensor.config.change_flags(floatX="float64"):
-        model = build_model(specification, device, list(specification.data.priors))
+        model = build_model(specification, device, list(specification.data.priors), dtype=dtype)
         terms = count_terms(model) if part == "counts" else _other_terms(model)
         terms = [term for term in terms if term.name not in NOISE_VARIABLES]  # drawn afterwards
         return _toolkit.compile_terms(model, terms, checked=False)[0]
@@ -77,9 +78,14 @@ class CompiledDensity:
     """
 
     def __init__(
-        self, specification: Specification, device: str, extended: "pm.Model | None" = None
+        self,
+        specification: Specification,
+        device: str,
+        extended: "pm.Model | None" = None,
+        dtype: str = "float64",
     ) -> None:
-        self._specification, self._device, self._extended = specification, device, extended
+        self._specification, self._extended = specification, extended
+        self._likelihood = device, dtype
         self._identity = uuid.uuid4()
         self._parts: list[Part] = (
             ["counts", "scale"]
@@ -93,7 +99,7 @@ class CompiledDensity:
 
     @property
     def needs_compiling(self) -> bool:
-        entries = (_entry(part, self._device, self._specification) for part in self._parts)
+        entries = (_entry(part, *self._likelihood, self._specification) for part in self._parts)
         return self._extended is not None or not all(entry.exists() for entry in entries)
 
     def _arrays(self) -> dict[str, np.ndarray]:
@@ -116,7 +122,7 @@ class CompiledDensity:
                 return
             arrays, terms = self._arrays(), []
             for part in self._parts:
-                identity = part, self._device, self._specification
+                identity = part, *self._likelihood, self._specification
                 compiled = _entry(*identity).load_or(partial(_compile, *identity))
                 terms.append(BoundTerms(compiled, [arrays[name] for name in compiled.data]))
             self._terms = [*terms, self._extension_term()] if self._extended else [*terms]

@@ -50,7 +50,8 @@ def _compiled_target(
 
         with devices_elsewhere(reporter is None):
             extension = Extension(specification, device, extend)
-    density = CompiledDensity(specification, device, extension.model if extension else None)
+    extended = extension.model if extension else None
+    density = CompiledDensity(specification, device, extended, settings.dtype)
     target = extension.target if extension else numpy_target(specification)
     if reporter:
         is_new = density.needs_compiling
@@ -81,7 +82,8 @@ def infer(
     client: "Client | None",
     reporter: Reporter,
 ) -> Inference:
-    if settings.method == "laplace" and extend is None and device == "cpu":
+    needs_no_kernel = extend is None and (device, settings.dtype) == ("cpu", "float64")
+    if settings.method == "laplace" and needs_no_kernel:
         target, recorder = numpy_target(specification), Recorder(specification, None)
     else:
         here = reporter if client is None else None
