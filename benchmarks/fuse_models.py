@@ -12,6 +12,7 @@ import pymc as pm
 import pytensor.tensor as pt
 
 ROWS = 200_000
+RANK = 10  # of the factorisation
 
 
 class Flights(NamedTuple):
@@ -93,27 +94,48 @@ def on_flights(family: str, rows: int = ROWS) -> pm.Model:
     return model
 
 
-def item_response(rows: int = ROWS) -> pm.Model:
+class Responses(NamedTuple):
+    person: np.ndarray
+    item: np.ndarray
+    is_right: np.ndarray
+
+
+def responses(rows: int) -> Responses:
     """Each person answers 50 items."""
-    person, item = np.divmod(np.arange(rows), 50)
+    return Responses(*np.divmod(np.arange(rows), 50), np.random.default_rng(0).random(rows) < 0.6)
+
+
+def item_response(rows: int = ROWS) -> pm.Model:
+    person, item, is_right = responses(rows)
     with pm.Model() as model:
         ability = pm.Normal("ability", shape=int(person[-1]) + 1)
         difficulty, slope = pm.Normal("difficulty", shape=50), pm.LogNormal("slope", shape=50)
-        is_right = np.random.default_rng(0).random(rows) < 0.6
         pm.Bernoulli(
             "y", logit_p=slope[item] * (ability[person] - difficulty[item]), observed=is_right
         )
     return model
 
 
-def factorisation(rows: int = ROWS) -> pm.Model:
+class Ratings(NamedTuple):
+    user: np.ndarray
+    item: np.ndarray
+    rating: np.ndarray
+
+
+def ratings(rows: int) -> Ratings:
     """Each user has rated 100 items on average."""
     rng, users, items = np.random.default_rng(0), max(rows // 100, 5), max(rows // 200, 5)
     user, item = rng.integers(users, size=rows), rng.integers(items, size=rows)
+    return Ratings(user, item, rng.normal(size=rows))
+
+
+def factorisation(rows: int = ROWS) -> pm.Model:
+    user, item, rating = ratings(rows)
     with pm.Model() as model:
-        U, V = pm.Normal("U", shape=(users, 10)), pm.Normal("V", shape=(items, 10))
+        U = pm.Normal("U", shape=(int(user.max()) + 1, RANK))
+        V = pm.Normal("V", shape=(int(item.max()) + 1, RANK))
         mean = (U[user] * V[item]).sum(-1)
-        pm.Normal("y", mean, pm.HalfNormal("sigma"), observed=rng.normal(size=rows))
+        pm.Normal("y", mean, pm.HalfNormal("sigma"), observed=rating)
     return model
 
 

@@ -7,9 +7,10 @@ import logging
 import os
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from importlib.util import find_spec
+from itertools import chain
 from typing import Any
 
 for _variable in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"):
@@ -61,8 +62,8 @@ def best_times(
     return best
 
 
-def race(contenders: Mapping[str, Contender], tolerance: float = 1e-8) -> dict[str, float]:
-    """Check that all return the first one's arrays, then time them on one core."""
+def check_agreement(contenders: Mapping[str, Contender], tolerance: float) -> None:
+    """All must return the first one's arrays."""
     (first, reference), *others = contenders.items()
     expected = [np.array(array) for array in reference()]
     for name, call in others:
@@ -74,14 +75,19 @@ def race(contenders: Mapping[str, Contender], tolerance: float = 1e-8) -> dict[s
                 atol=tolerance * np.abs(want).max(),
                 err_msg=f"{name} disagrees with {first}",
             )
+
+
+def race(contenders: Mapping[str, Contender], tolerance: float = 1e-8) -> dict[str, float]:
+    """Check that all agree, then time them on one core."""
+    check_agreement(contenders, tolerance)
     with one_core():
         return best_times(contenders)
 
 
-def print_table(title: str, header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
-    """Print a Markdown table, as the docs hold it."""
+def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Print a Markdown table, as the docs hold it, each row as soon as it is known."""
     print(f"\n### {title}\n")
-    for row in (header, ["---"] * len(header), *rows):
+    for row in chain([header, ["---"] * len(header)], rows):
         cells = (f"{cell:.3g}" if isinstance(cell, float) else str(cell) for cell in row)
         print("| " + " | ".join(cells) + " |", flush=True)
 

@@ -61,7 +61,7 @@ def simulate(samples: int, genes: int, rank: int, noise: str, sources: int = SOU
     return Work(data, (*free, "dispersion") if noise == "sampled" else free)
 
 
-def _unchanging_terms(work: Work) -> float:
+def unchanging_terms(work: Work) -> float:
     counts = work.data["counts"]
     constant = -gammaln(counts + 1).sum()
     if "dispersion" not in work.data:
@@ -73,7 +73,9 @@ def _unchanging_terms(work: Work) -> float:
     return constant
 
 
-def _formula(xp: Functions, v: Arrays, sampled: bool, stacked: bool) -> ArrayLike:
+def formula(
+    xp: Functions, v: Arrays, sampled: bool, stacked: bool, sources: int = SOURCES
+) -> ArrayLike:
     """The `stacked` layout has an axis of sources, and the other loops over them."""
     if "latents" not in v:
         w = v["weights"] @ xp.softmax(v["offset"])
@@ -82,7 +84,7 @@ def _formula(xp: Functions, v: Arrays, sampled: bool, stacked: bool) -> ArrayLik
         w = (v["weights"][:, :, None] * p).sum(1)
     else:
         parts = []
-        for j in range(SOURCES):  # only the rows with two sources have latents
+        for j in range(sources):
             unscaled = xp.exp(v["offset"][j] + v["latents"][:, j] @ v["basis"])
             parts.append(unscaled * (v["weights"][:, j] / unscaled.sum(1))[:, None])
         w = sum(parts[1:], parts[0])
@@ -120,7 +122,7 @@ def _pytensor(work: Work, constant: float, stacked: bool) -> Contender:
         exp=pt.exp, log=pt.log, lgamma=pt.gammaln, softmax=lambda x: pt.special.softmax(x, axis=-1)
     )
     sampled = "dispersion" in work.free
-    return compile_graph(work, lambda v: _formula(xp, v, sampled, stacked) + constant)
+    return compile_graph(work, lambda v: formula(xp, v, sampled, stacked) + constant)
 
 
 def _jax(work: Work, constant: float, stacked: bool) -> Contender:
@@ -137,7 +139,7 @@ def _jax(work: Work, constant: float, stacked: bool) -> Contender:
     @jax.value_and_grad
     def function(free: Sequence[jax.Array], fixed: Arrays) -> jax.Array:
         variables = fixed | dict(zip(work.free, free, strict=True))
-        return _formula(xp, variables, "dispersion" in work.free, stacked) + constant
+        return formula(xp, variables, "dispersion" in work.free, stacked) + constant
 
     return lambda: jax.block_until_ready(jax.tree.leaves(function(free, fixed)))
 
@@ -152,7 +154,7 @@ def _torch(work: Work, constant: float, stacked: bool) -> Contender:
     v = {name: torch.tensor(a, requires_grad=name in work.free) for name, a in work.data.items()}
 
     def function() -> Sequence[torch.Tensor]:
-        value = _formula(xp, v, "dispersion" in work.free, stacked) + constant
+        value = formula(xp, v, "dispersion" in work.free, stacked) + constant
         return [value.detach(), *torch.autograd.grad(value, [v[name] for name in work.free])]
 
     return function
@@ -161,7 +163,7 @@ def _torch(work: Work, constant: float, stacked: bool) -> Contender:
 def peers(work: Work) -> dict[tuple[str, bool], Contender]:
     """Contenders by (library, layout)."""
     builders = {"PyTensor": _pytensor, "JAX": _jax} | ({"PyTorch": _torch} if HAS_TORCH else {})
-    constant = _unchanging_terms(work)
+    constant = unchanging_terms(work)
     return {
         (name, stacked): build(work, constant, stacked)
         for name, build in builders.items()

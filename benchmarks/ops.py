@@ -148,7 +148,7 @@ def large_works() -> Iterator[Work]:
     yield from (mixture(500, 10, dims) for dims in (20, 200))
 
 
-def _as_list(outputs: Tensor | tuple[Tensor, ...]) -> list[Tensor]:
+def as_list(outputs: Tensor | tuple[Tensor, ...]) -> list[Tensor]:
     return list(outputs) if isinstance(outputs, tuple) else [outputs]
 
 
@@ -156,7 +156,7 @@ def in_pytensor(function: Function, arrays: Arrays, seeds: Arrays) -> Contender:
     inputs, cotangents = (
         [pt.tensor(dtype=a.dtype, shape=a.shape) for a in group] for group in (arrays, seeds)
     )
-    outputs = _as_list(function(*inputs))
+    outputs = as_list(function(*inputs))
     gradients = pytensor.grad(None, inputs, known_grads=dict(zip(outputs, cotangents, strict=True)))
     compiled = pytensor.function([*inputs, *cotangents], [*outputs, *gradients], trust_input=True)
     return partial(compiled, *arrays, *seeds)
@@ -165,7 +165,7 @@ def in_pytensor(function: Function, arrays: Arrays, seeds: Arrays) -> Contender:
 def in_jax(function: Function, arrays: Arrays, seeds: Arrays) -> Contender:
     @jax.jit
     def value_and_gradient(inputs: list[Tensor], cotangents: list[Tensor]) -> list[Tensor]:
-        outputs, pullback = jax.vjp(lambda *values: _as_list(function(*values)), *inputs)
+        outputs, pullback = jax.vjp(lambda *values: as_list(function(*values)), *inputs)
         return [*outputs, *pullback(cotangents)]
 
     placed = jax.device_put((arrays, seeds))
@@ -177,7 +177,7 @@ def in_torch(function: Function, arrays: Arrays, seeds: Arrays) -> Contender:
     cotangents = [torch.tensor(seed) for seed in seeds]
 
     def value_and_gradient() -> list[Tensor]:
-        outputs = _as_list(function(*inputs))
+        outputs = as_list(function(*inputs))
         return [*(o.detach() for o in outputs), *torch.autograd.grad(outputs, inputs, cotangents)]
 
     return value_and_gradient
@@ -185,7 +185,7 @@ def in_torch(function: Function, arrays: Arrays, seeds: Arrays) -> Contender:
 
 def measure(work: Work, dtype: str, libraries: tuple[str, ...]) -> dict[str, float]:
     arrays = [np.array(array, dtype) for array in work.inputs]
-    outputs = _as_list(work.versions["bayesops"](*arrays))
+    outputs = as_list(work.versions["bayesops"](*arrays))
     seeds = [rng.normal(size=out.type.shape).astype(dtype) for out in outputs]
     builders = {"JAX": in_jax, "PyTorch": in_torch}
     contenders = {

@@ -1,7 +1,6 @@
-"""Which packages the stages need, and in which part of the bundle each one travels."""
+"""Which packages the stages need, and which of those travel in the bundle."""
 
 import tomllib
-from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -13,7 +12,6 @@ from scripts.gpu_bundle.node.stages import LAYERS_WITHOUT_A_CARD
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[1]
 NODE = tomllib.loads((HERE / "packages.toml").read_text("utf-8"))
-MAIN = "packages"  # the part that is inside the bundle
 # bayesops has kernels of its own for a node without these.
 _OPTIONAL = ("nvidia-cublas", "nvidia-cufft")
 
@@ -36,16 +34,10 @@ def entry_points() -> list[Path]:
     return [
         *(file for file in tests if file.name not in LAYERS_WITHOUT_A_CARD),
         *(ROOT / "bayesops" / name for name in ("cli.py", "_doctor.py", "deconvolution/fit.py")),
-        ROOT / "benchmarks" / "gpu.py",
-        HERE / "node" / "deconvolution.py",
+        *(ROOT / "benchmarks" / "gpu").glob("*.py"),
     ]
 
 
-def into_parts(pins: Iterable[str]) -> dict[str, list[str]]:
-    """Sort pins such as `scipy==1.18.1` by part, leaving out those that never travel."""
-    optional = {name: part for part, names in NODE["parts"].items() for name in names}
-    parts = defaultdict(list)
-    for pin in pins:
-        if name_of(pin) not in NODE["native"]:
-            parts[optional.get(name_of(pin), MAIN)].append(pin)
-    return dict(parts)
+def travelling(pins: Iterable[str]) -> list[str]:
+    """Of pins such as `scipy==1.18.1`, those that a node lacks."""
+    return [pin for pin in pins if name_of(pin) not in (*NODE["native"], *NODE["common"])]

@@ -1,4 +1,4 @@
-"""Fetch packages for the node's platform, with uv, micromamba and pip."""
+"""Fetch packages for the node's platform, with uv and micromamba."""
 
 import hashlib
 import shutil
@@ -11,11 +11,11 @@ from pathlib import Path
 from scripts.gpu_bundle.contents import NODE, ROOT
 
 CACHE = ROOT / ".cache" / "gpu-bundle"
-PYCUDA = "2025.1.2"
+_PYCUDA = "2025.1.2"
 _BOOST = "1.88"
 _ABI = NODE["python"].replace(".", "")
 CONDA_PACKAGES = (
-    f"pycuda={PYCUDA}=py{_ABI}*",
+    f"pycuda={_PYCUDA}=py{_ABI}*",
     f"libboost-python={_BOOST}=py{_ABI}*",
     f"libboost={_BOOST}",
     "libstdcxx>=14",  # PyCUDA needs CXXABI 1.3.15
@@ -75,9 +75,3 @@ def built_pycuda(folder: Path) -> None:
         for name in _LIBRARIES:
             strip = ["strip", "--strip-debug", "-o", folder / "lib" / name, prefix / "lib" / name]
             subprocess.run(strip, check=True)
-
-
-def pycuda_source(folder: Path) -> None:
-    options = ["--quiet", "--no-deps", "--no-binary", "pycuda", "--dest", folder]
-    command = [sys.executable, "-m", "pip", "download", *options, f"pycuda=={PYCUDA}"]
-    subprocess.run(command, check=True)

@@ -9,7 +9,6 @@ from importlib import metadata
 from pathlib import Path
 
 _CURAND = "libcurand.so.10"
-BUILT_PYCUDA = "built-pycuda"
 
 
 def unpack(archives: Iterable[Path], scratch: Path) -> list[str]:
@@ -39,16 +38,12 @@ def checkout(scratch: Path) -> Path:
 
 
 def import_path(scratch: Path) -> list[str]:
-    """The folders that come before the node's own packages, from this call or an earlier one."""
-    unpacked = [stamp.with_suffix("") for stamp in (scratch / "unpacked").glob("*.sha256")]
-    folders = [scratch / BUILT_PYCUDA, *sorted(unpacked)]
-    return [str(folder) for folder in folders if folder.exists() and folder.name != "data"]
+    """The folders that come before the node's own packages."""
+    return [str(scratch / "unpacked" / name) for name in ("checkout", "packages", "pycuda")]
 
 
 def _libraries(scratch: Path) -> list[str]:
     """PyCUDA's libraries. cuRAND is the node's: in NVIDIA's wheel, or where the loader looks."""
-    if (scratch / BUILT_PYCUDA).exists():
-        return []
     folder = scratch / "unpacked" / "pycuda" / "lib"
     (folder / _CURAND).unlink(missing_ok=True)
     wheel = next(iter(metadata.distributions(name="nvidia-curand")), None)

@@ -49,26 +49,17 @@ def _fault(version: str | None, demands: Iterable[Demand]) -> str:
     return f"{version} is too old" if too_old else f"{version} does not suit"
 
 
-def complaints(
-    found: Mapping[str, str], unmet: Mapping[str, list[Demand]], part_of: Mapping[str, str]
-) -> list[str]:
-    lines = []
-    for name, demands in sorted(unmet.items()):
-        state = f"{name} {_fault(found.get(name), demands)}"
-        needs = ", and ".join(
-            f"{dependent} needs {wanted or 'it'}" for dependent, wanted in demands
-        )
-        remedy = (
-            f"Bring gpu-bundle-parts/{part_of[name]}.tar.xz."
-            if name in part_of
-            else "No part mends this: install it on the node."
-        )
-        lines.append(f"{state}: {needs}. {remedy}")
-    return lines
+def complaints(found: Mapping[str, str], unmet: Mapping[str, list[Demand]]) -> list[str]:
+    return [
+        f"{name} {_fault(found.get(name), demands)}: "
+        + ", and ".join(f"{dependent} needs {wanted or 'it'}" for dependent, wanted in demands)
+        + "."
+        for name, demands in sorted(unmet.items())
+    ]
 
 
 if __name__ == "__main__":
     manifest = json.loads(Path(sys.argv[1]).read_text())
     found, unmet = survey(manifest["requirements"], sys.path)
     print("Packages:", ", ".join(f"{name} {version}" for name, version in sorted(found.items())))
-    sys.exit("\n".join(complaints(found, unmet, manifest["part_of"])) or 0)
+    sys.exit("\n".join(complaints(found, unmet)) or 0)
