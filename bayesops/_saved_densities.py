@@ -14,10 +14,10 @@ import numba
 import numpy as np
 
 from bayesops._caches import cache_folder, read_cached, write_cached
+from bayesops._cpu.arrays import CACHE_LINE
 from bayesops._internals.of_numba import address_of, processor
 from bayesops.ops.framework.machine_code import MachineCode
 
-_CACHE_LINE = 64  # bytes; a vector that straddles two lines loads slowly
 _LIBRARIES = ("pymc", "pytensor", "numba", "llvmlite", "numpy", "scipy")
 _MOST_ENTRIES = 32  # room for several environments and devices, at a few megabytes each
 
@@ -40,11 +40,11 @@ class BoundTerms:
         self.address, self.call = address_of(terms.code.entry), terms.code.entry.entry_point
         dtypes = terms.code.dtypes[len(self.free) :]
         arrays = [np.asarray(array, dtype) for array, dtype in zip(data, dtypes, strict=True)]
-        self.data = np.zeros(sum(array.nbytes + _CACHE_LINE for array in arrays), np.uint8)
+        self.data = np.zeros(sum(array.nbytes + CACHE_LINE for array in arrays), np.uint8)
         self._places: list[int] = []
         start = 0
         for array in arrays:
-            start += -(self.data.ctypes.data + start) % _CACHE_LINE
+            start += -(self.data.ctypes.data + start) % CACHE_LINE
             np.ndarray(array.shape, array.dtype, self.data, start)[...] = array
             self._places += [start, *array.shape]
             start += array.nbytes

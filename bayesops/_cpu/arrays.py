@@ -7,7 +7,7 @@ from numba.extending import intrinsic
 from bayesops._internals import of_numba
 from bayesops._internals.of_numba import Lowering, Signature, TargetContext, TypingContext, Values
 
-_CACHE_LINE = 64  # bytes; a vector that straddles two takes twice as long to load
+CACHE_LINE = 64  # bytes; a vector that straddles two takes twice as long to load
 
 
 def _allocation(shape: types.BaseTuple, dtype: types.DTypeSpec, is_cleared: bool) -> Lowering:
@@ -17,7 +17,7 @@ def _allocation(shape: types.BaseTuple, dtype: types.DTypeSpec, is_cleared: bool
         context: TargetContext, builder: ir.IRBuilder, signature: Signature, values: Values
     ) -> ir.Value:
         lengths = cgutils.unpack_tuple(builder, values[0])
-        value = of_numba.new_array(context, builder, returns, lengths, _CACHE_LINE)
+        value = of_numba.new_array(context, builder, returns, lengths, CACHE_LINE)
         if is_cleared:
             array = context.make_array(returns)(context, builder, value)
             cgutils.memset(builder, array.data, builder.mul(array.nitems, array.itemsize), 0)

@@ -16,6 +16,7 @@ from llvmlite import binding, ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic, models, register_model
 
+from bayesops._cpu.arrays import CACHE_LINE
 from bayesops._cpu.lanes import DOUBLE, INDEX, INTEGER, SINGLE, Lanes, declare, splat
 from bayesops._internals.of_numba import (
     Lowering,
@@ -35,7 +36,6 @@ if _FEATURES is None:
 
 REGISTER = 8 if "+avx512f" in _FEATURES else 4  # float64 lanes in one register; NEON uses two
 WIDE = 4 * REGISTER  # enough independent lanes to hide the latency of a polynomial
-_CACHE_LINE = 64  # bytes
 
 
 class Vector(types.Type):
@@ -342,7 +342,7 @@ def prefetch(
         kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, INDEX, INDEX, INDEX])
         function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
         to_read, keep, is_data = INDEX(0), INDEX(3), INDEX(1)
-        for offset in range(0, vector.width * span.align, _CACHE_LINE):
+        for offset in range(0, vector.width * span.align, CACHE_LINE):
             builder.call(function, [builder.gep(start, [INTEGER(offset)]), to_read, keep, is_data])
         return context.get_dummy_value()
 

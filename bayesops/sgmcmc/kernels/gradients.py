@@ -11,6 +11,7 @@ from numba.core.base import BaseContext
 from numba.core.typing import Context, Signature
 from numba.extending import intrinsic
 
+from bayesops._cpu.arrays import CACHE_LINE
 from bayesops._cpu.jit import kernel, subroutine
 from bayesops._cpu.simd import prefetch
 from bayesops._internals.of_numba import emit_call
@@ -24,7 +25,7 @@ _MODEL_RESULT = types.UniTuple(numba.float64[:], 1)
 
 _CACHE_LINES_AHEAD = 128  # so many are copied in the time that one takes to come from memory
 _VALUES_AHEAD = 64  # of each row; the processor foresees the rest of a longer one
-_VALUES_PER_CACHE_LINE = 8
+_VALUES_PER_CACHE_LINE = CACHE_LINE // 8
 
 
 class Density(NamedTuple):
