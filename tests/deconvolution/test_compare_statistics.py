@@ -72,6 +72,20 @@ def test_null_p_values_of_genes_are_uniform(design):
     assert sum((overall.q_value < 0.05).any() for _, overall in results) <= 1
 
 
+def test_a_source_that_a_group_lacks_gets_no_impossible_levels():
+    columns = DESIGNS["independent"]
+    counts, fractions = simulate(columns, 0)
+    is_second, rng = columns["arm"] == 1, np.random.default_rng(0)
+    fractions[is_second, 0] = rng.uniform(0, 1e-4, is_second.sum())
+    fractions[:, 1] = 1 - fractions[:, 0]
+    changes, _ = run(columns, counts, fractions)
+    is_untested = np.isnan(changes.log2_fold_change)
+    assert is_untested[..., 0].any()
+    assert not is_untested[..., 1].any()
+    assert (changes.q_value[is_untested] == 1).all()
+    assert np.nanmax(changes.group_cpm) < 1e6
+
+
 @pytest.mark.parametrize("design", DESIGNS)
 def test_null_p_values_of_the_composition_are_uniform(design):
     rng, columns = np.random.default_rng(0), DESIGNS[design]

@@ -42,6 +42,7 @@ from bayesops.deconvolution.inputs.contrasts import Contrasts
 
 _FEWEST_DEGREES = 3  # with fewer, Student's t has no variance
 _LEAST_MEAN_COUNT = 1.0  # fainter genes cannot show a change, and would only add tests
+_ALL_READS = 1e6  # in CPM
 _VALUES_AT_ONCE = 500_000  # in a design, to bound the memory
 _LEAST_INDEPENDENT = 0.01  # of the bulk's variance; a source's test can be nearly the same test
 
@@ -148,7 +149,10 @@ def _test(
     rates, offset, at = counts / sizes, log_offset(sizes), places(contrasts)
     bulk, sources = (_moderated(e, rates.mean(axis=1)) for e in (found.bulk, found.sources))
     folds = _source_folds(found, sources.error, offset, at)
-    is_tested = np.broadcast_to(is_expressed[:, None], folds.log2.shape)
+    before = found.sources.before - offset
+    baseline, group = (per_million * x.clip(0) for x in (before, before + found.sources.effect))
+    # Where a group all but lacks a source, the counts hardly limit that source's levels.
+    is_tested = is_expressed[:, None] & (np.maximum(baseline, group) < _ALL_READS)
     p_values = np.where(is_tested, sources.p_value(folds.possible_change), 1)
 
     anywhere = q_values.in_any_source(p_values, bulk.p_value(found.bulk.effect)[:, :, 0])
@@ -160,17 +164,14 @@ def _test(
                 p_values[genes, :, j], auxiliary[genes, :, j], q_anywhere[genes]
             )
 
-    before = found.sources.before - offset
     changes = Changes(
         log2_fold_change=np.where(is_tested, folds.log2, np.nan),
         se=np.where(is_tested, sources.error * folds.per_change, np.nan),
         p_value=p_values,
         q_value=q_sources,
         is_bound=is_tested & folds.is_bound,
-        baseline_cpm=np.where(is_tested, per_million * before.clip(0), np.nan),
-        group_cpm=np.where(
-            is_tested, per_million * (before + found.sources.effect).clip(0), np.nan
-        ),
+        baseline_cpm=np.where(is_tested, baseline, np.nan),
+        group_cpm=np.where(is_tested, group, np.nan),
     )
     in_bulk = _bulk_folds(found.bulk, bulk.error, offset, at)
     log2, is_bound = in_bulk.log2[:, :, 0], in_bulk.is_bound[:, :, 0]
