@@ -273,6 +273,7 @@ def estimate_purity(
     run |= {
         "unit": "The tumor's fraction is its share of the cells, on the scale of DNA purity. The "
         "other sources divide the rest as they divide its reads.",
+        "rough_purities": effective < ESS_AT_LEAST,
         "scale": _describe_scale(model, not of_estimates),
         "notes": run["notes"] + notes,
         **record.of_warnings(

@@ -14,7 +14,7 @@ from scipy import stats
 
 import bayesops as bo
 from bayesops import cli
-from bayesops.deconvolution import io
+from bayesops.deconvolution import io, purity
 from bayesops.deconvolution.analysis.signature_checks import check_signature
 from bayesops.deconvolution.inference.posterior import laplace
 from bayesops.deconvolution.inference.posterior.purity import draw_purities
@@ -22,6 +22,7 @@ from bayesops.deconvolution.inputs.markers import MARKER_SETS
 from bayesops.deconvolution.inputs.signature import BUILT_IN, Signature, to_angle, to_fraction
 from bayesops.deconvolution.model.purity import KNOWN_ERROR, PurityModel
 from bayesops.deconvolution.output import purity_group
+from bayesops.deconvolution.output.record import fell_short
 from scripts.train_purity_signature import Cohort, read_cohort, train
 
 SIGNATURE = Signature.load()
@@ -84,6 +85,14 @@ def test_an_approximation_is_not_called_converged(result):
     assert result.run["approximation_check"]["passed"]
     assert not result.converged
     assert "passed its own check" in result.run["convergence"]
+
+
+def test_too_few_effective_draws_of_the_shared_error_fall_short(estimate, result, monkeypatch):
+    assert not fell_short(result.run)
+    monkeypatch.setattr(purity, "draw_purities", lambda *given: (draw_purities(*given)[0], 50.0))
+    rough = estimate(TUMOURS)
+    assert rough.run["approximation_check"]["passed"]
+    assert fell_short(rough.run)
 
 
 def fail_the_check(monkeypatch, shared=0.0):

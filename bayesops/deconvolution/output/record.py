@@ -49,6 +49,8 @@ def fell_short(run: Record) -> bool:
     """Whether chains have not converged, or an approximation has failed its own check."""
     if run["kind"] == "scores":
         return "rough_intervals" in run["warning_codes"] or fell_short(run["fit"])
+    if run.get("rough_purities"):
+        return True
     return not (run["converged"] or run.get("approximation_check", {}).get("passed"))
 
 

@@ -63,7 +63,7 @@ def _draw_shared(
     families = list(model.priors.values())
     if np.isnan([model.known, model.estimates]).all():
         bias = model.shared_error * stdtrit(BIAS_DEGREES, _quantiles(count, 1, rng))
-        return _named(model, bias), float(count)
+        return _named(model, bias), np.inf  # these draws are exact
 
     def log_density(points: np.ndarray) -> np.ndarray:
         prior = sum(family.log_density(x) for family, x in zip(families, points.T, strict=True))
