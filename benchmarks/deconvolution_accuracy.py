@@ -1,7 +1,9 @@
 """Accuracy and calibration of `deconvolve`, at its defaults. Name checks to run only those."""
 
+import tempfile
 from collections.abc import Callable, Iterator
-from functools import wraps
+from functools import partial, wraps
+from pathlib import Path
 from typing import Any
 
 from benchmarks.harness import print_table, run_checks  # isort: skip
@@ -12,7 +14,7 @@ from numpy.typing import ArrayLike
 
 import bayesops as bo
 from bayesops.deconvolution.simulate import simulate_cohort
-from benchmarks.cohorts import classical, real_cohort
+from benchmarks.cohorts import classical, data_folder, real_cohort, write_large_cohort
 
 Rows = Iterator[tuple[str, object]]
 
@@ -201,10 +203,43 @@ def simulated_tumours() -> Rows:
     yield "the same: that of the bulk", bulk
 
 
+def float32() -> None:
+    """float32 with another seed, beside float64 with another seed, which shows chance alone."""
+    cells = {"reference": data_folder("newman") / "reference.h5ad", "cell_type": "cell_type"}
+    tumours = {"unknown": "tumor", "markers": "human"}
+    with tempfile.TemporaryDirectory() as scratch:
+        write_large_cohort(Path(scratch), 3000, 2000)
+        large = bo.read_counts(Path(scratch, "counts.csv")), pd.read_csv(Path(scratch, "sheet.csv"))
+    cohorts = {
+        "seqc": (real_cohort("seqc")[:2], {}),
+        "rnamix": (real_cohort("rnamix")[:2], {}),
+        "newman": ([data_folder("newman") / "tpm.csv.gz"], cells),
+        "lusc": (real_cohort("lusc")[:2], tumours),
+        "3,000 simulated samples": (large, {}),
+    }
+
+    def rows() -> Iterator[list[object]]:
+        for name, (cohort, options) in cohorts.items():
+            sample = partial(bo.deconvolve, *cohort, progressbar=False, **options)
+            first = sample(random_seed=1).proportions
+            for dtype in ("float64", "float32"):
+                result = sample(random_seed=2, dtype=dtype)
+                table = result.proportions
+                gaps = (table["mean"] - first["mean"]) / first["sd"]
+                sds = np.quantile(table["sd"] / first["sd"], [0.05, 0.5, 0.95]).round(2)
+                spread = rmse(gaps, 0), float(gaps.abs().max())
+                yield [name, dtype, *spread, sds, convergence(name, result)[1], result.converged]
+
+    header = ["Cohort", "dtype", "RMS gap of the means, in sds", "Largest", "Ratio of sds"]
+    print_table(
+        "Beside float64 with seed 1", [*header, "R-hat, ESS, divergences", "Converged"], rows()
+    )
+
+
 def _tabled(check: Callable[[], Rows]) -> Callable[[], None]:
     return wraps(check)(lambda: print_table(check.__name__, ["Check", "Result"], list(check())))
 
 
 if __name__ == "__main__":
     real = rnamix, rnamix_known, seqc, seqc_known, lusc_laplace, lusc_normals
-    run_checks(*map(_tabled, (*real, simulated, simulated_tumours)))
+    run_checks(*map(_tabled, (*real, simulated, simulated_tumours)), float32)

@@ -186,8 +186,9 @@ def deconvolve(
         for a mixture), and optionally `estimate_<source>` and `known_<source>`. Without a sheet,
         every sample is a mixture.
     unknown
-        The name of a source that has no pure sample, such as "tumor". If the mixtures
-        plainly hold one and none is named, it is added as "other".
+        The name of a source that has no pure sample, such as "tumor". If none is named, and the
+        mixtures plainly hold a source that a reference or the pure samples lack, it is added as
+        "other".
     markers
         Sources defined by marker genes: a built-in set ("human", "human-immune" or "mouse"), a
         file or DataFrame with the columns `gene` and `source`, or a dict of lists of genes.
@@ -214,7 +215,8 @@ def deconvolve(
         if it is of the same protocol. Results cover all genes regardless.
     factors
         The most low-rank factors that a source may have. The default is two for a source with
-        pure samples, or none beside markers, and one for the unknown.
+        pure samples, and one for the unknown. Beside both markers and an unknown source, the
+        others have none.
     method
         "nuts", or "laplace", a quick approximation that checks itself.
     draws

@@ -63,6 +63,18 @@ def test_the_compiled_density(kind):
     assert_same_density(density, pymc_density(kind), centre, 1e-9)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["plain", "factors", "reference"])
+def test_the_compiled_density_in_float32(kind):
+    specification = specification_of(kind)
+    density = CompiledDensity(specification, "cpu", dtype="float32")
+    target = numpy_target(specification)
+    assert_same_density(density, target.log_density, target.centre, 1e-5)
+    logps = [density(nearby(target.centre, seed))[0] for seed in range(5)]
+    errors = [target.log_density(nearby(target.centre, n))[0] - x for n, x in enumerate(logps)]
+    assert 1e-7 < np.std(errors) < 1e-3  # NUTS bears errors of about 0.1
+
+
 def test_the_numpy_density_of_the_counts_is_scipys():
     specification = specification_of("factors")
     data, gaps = specification.data, []

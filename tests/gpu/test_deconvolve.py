@@ -12,15 +12,18 @@ from tests.gpu.tools import cost_of
 pytestmark = pytest.mark.slow
 
 
-def test_the_command_on_a_device_agrees_with_the_cpu(device, gpu, tmp_path):
+@pytest.mark.parametrize("dtype", ["float64", pytest.param("float32", marks=pytest.mark.extra)])
+def test_the_command_on_a_device_agrees_with_the_cpu(device, gpu, tmp_path, dtype):
     cohort = simulate_cohort(sources=("tumor", "normal"), mixtures=4, references=3, genes=200)
     counts, sheet, out = tmp_path / "counts.csv", tmp_path / "samples.csv", tmp_path / "out"
     cohort.counts.to_csv(counts)
     cohort.samples.to_csv(sheet, index=False)
     options = f"--genes 40 --draws 200 --tune 100 --chains 1 --seed 1 --quiet --device {device}"
+    options += f" --dtype {dtype}"
     command = ["deconvolve", str(counts), "--samples", str(sheet), "-o", str(out), *options.split()]
     cost = cost_of(gpu, lambda: CliRunner().invoke(_commands, command, catch_exceptions=False))
     assert cost["waits"] > 300
+    assert bo.load(out).run["options"]["dtype"] == dtype
 
     found = pd.read_csv(out / "proportions.csv")
     expected = bo.deconvolve(
