@@ -50,7 +50,9 @@ def test_every_op_is_compared_and_a_mismatch_fails(device, monkeypatch, capsys):
     monkeypatch.setattr(Rbf, "gpu_launches", lambda op: wrong)
     on_device.compare_with_cpu.cache_clear()
     assert _doctor.run_doctor() == 1
-    assert re.search("gaussian_rbf +FAILED: .* gives wrong results", capsys.readouterr().out)
+    report = capsys.readouterr().out
+    assert re.search("gaussian_rbf +FAILED: .* gives wrong results", report)
+    assert set(re.findall(r"(\w+) +FAILED", report)) == {"gaussian_rbf"}
 
 
 def test_importing_the_ops_loads_no_driver():

@@ -101,6 +101,18 @@ def test_host_memory_cannot_be_used_before_the_wait(gpu, monkeypatch, copy):
             Card.fault = 0
 
 
+def test_two_copies_of_one_stream_may_go_to_the_same_host_memory(gpu):
+    def twice(gpu, first, second):
+        host = gpu.device.allocate_host(8)
+        for array in (first, second):
+            gpu.device.read(array.buffer, host)
+        gpu.device.synchronize()
+        assert host.view(float) == 2
+        return []
+
+    gpu.call(twice, [np.ones(1), np.full(1, 2.0)])
+
+
 def test_transforms_go_to_cufft_and_old_plans_are_destroyed(gpu):
     def transform(gpu, x):
         return fft.transform_axis(gpu, "real_forward", x.size, [x], 0)

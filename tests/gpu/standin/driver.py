@@ -40,6 +40,7 @@ Card = SimpleNamespace(
     buffers={},  # by address // _SPACING: nothing on the host can read these addresses
     page_locked={},
     queues=defaultdict(list),
+    watched=defaultdict(list),  # by stream: (address, bytes) that the host must leave alone
     captures={},  # by stream: the work so far, or None once the capture is spoilt
     objects={},
     handles=itertools.count(1 << 8),
@@ -50,7 +51,7 @@ _running = threading.RLock()
 
 
 class Work(NamedTuple):
-    submit: Callable  # called each time it joins a queue, and returns what is to run
+    submit: Callable  # called with each stream that it joins, and returns what is to run
     cost: dict
 
 
@@ -105,12 +106,12 @@ def add_work(stream, work):
         require(Card.captures[stream] is not None, CAPTURE_UNSUPPORTED)
         Card.captures[stream].append(work)
     else:
-        Card.queues[stream].append(work.submit())
+        Card.queues[stream].append(work.submit(stream))
         Card.calls.update(work.cost)
 
 
 def enqueue(stream, run, *counted_as):
-    add_work(stream, Work(lambda: run, dict.fromkeys(("launches", *counted_as), 1)))
+    add_work(stream, Work(lambda stream: run, dict.fromkeys(("launches", *counted_as), 1)))
 
 
 def _refuse_in_capture(stream):
@@ -122,7 +123,12 @@ def _refuse_in_capture(stream):
 def _drain(stream):
     with _running:
         try:
-            for run in Card.queues.pop(stream, []):
+            queued = Card.queues.pop(stream, [])
+            # Before any copy runs, since one may write where another of its stream does.
+            for address, before in Card.watched.pop(stream, []):
+                require(_is_page_locked(address), USED_TOO_EARLY)
+                require(_host(address, len(before)).tobytes() == before, USED_TOO_EARLY)
+            for run in queued:
                 require(not Card.fault, Card.fault)
                 run()
         except Status as status:
@@ -246,39 +252,35 @@ def cuStreamSynchronize(stream):
     check_context()
 
 
-def _untouched(address, size):
-    """A function that gives this page-locked memory, unless it has changed from now."""
+def _watch(address, size, stream):
+    """This page-locked memory must stay as it is now, until the stream's work runs."""
     require(_is_page_locked(address), ILLEGAL_ADDRESS)
-    before = _host(address, size).tobytes()
-
-    def memory():
-        require(_is_page_locked(address), USED_TOO_EARLY)
-        require(_host(address, size).tobytes() == before, USED_TOO_EARLY)
-        return _host(address, size)
-
-    return memory
+    Card.watched[stream].append((address, _host(address, size).tobytes()))
 
 
 @entry("pppp")
 def cuMemcpyHtoDAsync_v2(target, source, size, stream):
-    def submit():
-        memory = staged or _untouched(source, size)
-        return lambda: np.copyto(view(target, size), memory())
+    def submit(stream):
+        if staged is not None:
+            return lambda: np.copyto(view(target, size), staged)
+        _watch(source, size, stream)
+        return lambda: np.copyto(view(target, size), _host(source, size))
 
     # Pageable memory is staged at once; page-locked memory is read when the copy runs.
     staged = None
     if not _is_page_locked(source):
         _refuse_in_capture(stream)
-        staged = _host(source, size).copy().view
+        staged = _host(source, size).copy()
     add_work(stream, Work(submit, {"bytes uploaded": size}))
 
 
 @entry("pppp")
 def cuMemcpyDtoHAsync_v2(target, source, size, stream):
-    def submit():
+    def submit(stream):
         _host(target, size)[:] = 0xFF
-        memory = _untouched(target, size) if page_locked else lambda: _host(target, size)
-        return lambda: np.copyto(memory(), view(source, size))
+        if page_locked:
+            _watch(target, size, stream)
+        return lambda: np.copyto(_host(target, size), view(source, size))
 
     if not (page_locked := _is_page_locked(target)):
         _refuse_in_capture(stream)
