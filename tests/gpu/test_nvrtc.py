@@ -60,7 +60,19 @@ def compiled(source, architecture):
     return nvrtc.compile_cubin(source.text(), architecture, ["--ptxas-options=-v", "--no-cache"])
 
 
-@pytest.mark.parametrize("architecture", [90, *extra(75, 80, 86, 89, 100, 120)])
+@cache
+def generated(likelihood):
+    (op,) = kernels_in(bo.fuse(regression(likelihood)))
+    widths = tuple(axes[1] for axes in list(op.input_axes().values())[2:])
+    macros = rowwise.macros_of(listing_of(op.steps, True), widths)
+    return Source(rowwise.SOURCE, "float64", tuple(macros.items()))
+
+
+ARCHITECTURES = [90, *extra(75, 80, 86, 89, 100, 120)]
+LIKELIHOODS = ("negative binomial", "ordered logistic", "censored normal", "beta")
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
 @pytest.mark.parametrize("source", SOURCES, ids=name_of)
 def test_compiles_without_warnings_or_spills(source, architecture):
     cubin, log = compiled(source, architecture)
@@ -78,9 +90,10 @@ def test_compiles_without_warnings_or_spills(source, architecture):
 
 UNDER_CUDA_12 = """
 import sys
-from tests.gpu.test_nvrtc import SOURCES, nvrtc, test_compiles_without_warnings_or_spills
+from tests.gpu.test_nvrtc import LIKELIHOODS, SOURCES, generated, nvrtc
+from tests.gpu.test_nvrtc import test_compiles_without_warnings_or_spills
 assert nvrtc._call("nvrtcVersion")[0] == 12
-for source in SOURCES:
+for source in (*SOURCES, *map(generated, LIKELIHOODS)):
     test_compiles_without_warnings_or_spills(source, int(sys.argv[1]))
 """
 
@@ -105,23 +118,10 @@ def test_float32_only_adds_in_float64(source):
     assert not names & {"DMUL", "DFMA", "DSETP", "DMNMX"}
 
 
-@pytest.mark.parametrize(
-    ("likelihood", "architecture"),
-    [
-        ("negative binomial", 90),
-        *(
-            pytest.param(name, architecture, marks=pytest.mark.extra)
-            for name in ("ordered logistic", "censored normal", "beta")
-            for architecture in (80, 90)
-        ),
-    ],
-)
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize("likelihood", [LIKELIHOODS[0], *extra(*LIKELIHOODS[1:])])
 def test_a_generated_kernel_compiles(likelihood, architecture):
-    (op,) = kernels_in(bo.fuse(regression(likelihood)))
-    widths = tuple(axes[1] for axes in list(op.input_axes().values())[2:])
-    macros = rowwise.macros_of(listing_of(op.steps, True), widths)
-    source = Source(rowwise.SOURCE, "float64", tuple(macros.items()))
-    test_compiles_without_warnings_or_spills(source, architecture)
+    test_compiles_without_warnings_or_spills(generated(likelihood), architecture)
 
 
 @pytest.fixture
