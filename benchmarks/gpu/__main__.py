@@ -26,6 +26,7 @@ def main() -> None:
     parser.add_argument(
         "--dtype", choices=["float32", "float64"], default="float64", help="of mixture and ops"
     )
+    parser.add_argument("--model", choices=fuse.MODELS, help="one of the fused models")
     parser.add_argument("--small", action="store_true", help="tiny problems, to try the script")
     parser.add_argument("--peers-on-cpu", action="store_true", help="for a device that is a CPU")
     parser.add_argument("--wait", action="store_true", help="time once the standard input ends")
@@ -36,7 +37,7 @@ def main() -> None:
         parser.error(str(error))
     if device == "cpu":
         parser.error("name a GPU; the other benchmarks time the CPU")
-    setting = Setting(device, options.dtype, options.small, options.peers_on_cpu)
+    setting = Setting(device, options.dtype, options.small, options.peers_on_cpu, options.model)
     jax.config.update("jax_default_matmul_precision", "highest")
     print(get_runtime(device).device.description)
     for missing in sorted(set(PEERS) - set(setting.peers())):

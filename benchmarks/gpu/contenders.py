@@ -26,6 +26,7 @@ class Setting:
     dtype: str
     is_small: bool
     peers_on_cpu: bool
+    model: str | None  # one of those that are fused, or all
 
     def peers(self) -> dict[str, Any]:
         """Each peer's name for the card, if that peer is installed with support for it."""

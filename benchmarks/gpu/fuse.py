@@ -48,9 +48,9 @@ def _factorisation(xp: Functions, parts: list[Any], user: Any, item: Any, rating
     return _standard_normal(errors / sigma) - len(rating) * log_sigma + priors
 
 
-_MODELS = {
-    "Item response": (fuse_models.responses, _item_response),
-    "Rank-10 factorisation": (fuse_models.ratings, _factorisation),
+MODELS = {
+    "responses": ("Item response", fuse_models.responses, _item_response),
+    "factorisation": ("Rank-10 factorisation", fuse_models.ratings, _factorisation),
 }
 
 
@@ -65,8 +65,9 @@ def _ways(library: str) -> Iterator[Functions]:
         yield Functions(take, torch.exp, torch.nn.functional.softplus)
 
 
-def _prepared(name: str, rows: int, setting: Setting) -> Callable[[], list[object]]:
-    model, (simulate, formula) = fuse_models.BY_ROWS[name](rows), _MODELS[name]
+def _prepared(key: str, rows: int, setting: Setting) -> Callable[[], list[object]]:
+    name, simulate, formula = MODELS[key]
+    model = fuse_models.BY_ROWS[name](rows)
     start, point = start_and_point(model)
     edges = np.cumsum([0, *(start[value.name].size for value in model.value_vars)]).tolist()
     steps = {
@@ -94,6 +95,7 @@ def _prepared(name: str, rows: int, setting: Setting) -> Callable[[], list[objec
 
 
 def prepare(setting: Setting) -> list[Table]:
-    rows = [_prepared(name, FEW_ROWS if setting.is_small else ROWS, setting) for name in _MODELS]
+    keys = [setting.model] if setting.model else MODELS
+    rows = [_prepared(key, FEW_ROWS if setting.is_small else ROWS, setting) for key in keys]
     header = ["Model", "Rows", *setting.columns()]
     return [Table("bo.fuse: value and gradient in float64, ms", header, (row() for row in rows))]

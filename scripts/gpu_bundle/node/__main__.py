@@ -78,21 +78,16 @@ def _unpack(manifest: Mapping[str, str], folder: Path) -> dict[str, str]:
     return environment
 
 
-def _describe(commit: str, environment: Mapping[str, str], log: Path) -> tuple[bool, list[str]]:
-    """Whether the node's packages suit, and the heading of the table. The log has every version."""
+def _describe(commit: str, environment: Mapping[str, str]) -> tuple[bool, list[str]]:
+    """Whether the node's packages suit, and the heading of the table."""
     cards = _ask(_CARD, environment)[1] if shutil.which(_CARD[0]) else []
-    suits, (versions, *complaints) = _ask(
-        (PYTHON, "-m", "node.versions", BUNDLE / "manifest.json"), environment
-    )
-    heading = [
-        f"bayesops at {commit}, on {time.strftime('%Y-%m-%d')}. "
-        f"The node has {len(os.sched_getaffinity(0))} cores.",
+    suits, versions = _ask((PYTHON, "-m", "node.versions", BUNDLE / "manifest.json"), environment)
+    cores = len(os.sched_getaffinity(0))
+    return suits, [
+        f"bayesops at {commit}, on {time.strftime('%Y-%m-%d')}. The node has {cores} cores.",
         *(f"Card, driver and memory: {card}." for card in cards),
-        *complaints,
+        *versions,
     ]
-    with log.open("a", encoding="utf-8") as file:
-        print(*heading, versions, sep="\n", file=file)
-    return suits, heading
 
 
 def _run(options: argparse.Namespace, deadline: float) -> int:
@@ -100,7 +95,7 @@ def _run(options: argparse.Namespace, deadline: float) -> int:
     options.results.mkdir(parents=True, exist_ok=True)
     planned = STAGES[options.stage](options.arguments)
     environment = _unpack(manifest, folder)
-    suits, heading = _describe(manifest["commit"], environment, options.results / "node.txt")
+    suits, heading = _describe(manifest["commit"], environment)
     summary, processes = options.results / "table.md", []
 
     def report(ended: jobs.Process) -> None:
@@ -109,6 +104,7 @@ def _run(options: argparse.Namespace, deadline: float) -> int:
         if ended.outcome == jobs.FAILED:
             print(*ended.printed()[-_LINES_OF_A_FAILURE:], sep="\n", flush=True)
 
+    summary.write_text(table.markdown(heading, processes), "utf-8")
     print(f"Running {', '.join(job.name for job in planned)}, into {options.results}", flush=True)
     try:
         for job in planned:

@@ -13,7 +13,13 @@ LAYERS_WITHOUT_A_CARD = (
     "standin",
 )
 _SANITIZER_TOOLS = ("memcheck", "initcheck", "synccheck", "racecheck")
-_CORE_BENCHMARKS = ("mixture", "fuse", "deconvolution")
+# Each fused model takes over a minute to prepare, so it has a process of its own.
+_CORE_BENCHMARKS = {
+    "mixture": "--only mixture",
+    "fuse-responses": "--only fuse --model responses",
+    "fuse-factorisation": "--only fuse --model factorisation",
+    "deconvolution": "--only deconvolution",
+}
 _MOST_WORKERS = 16  # each has a context of its own on the card
 
 
@@ -34,6 +40,7 @@ def _pytest(name: str, arguments: Sequence[object], launcher: Sequence[str] = ()
         *(*launcher, PYTHON, "-m", "pytest", "-v", "--tb=short", "--durations=10"),
         *("-p", "xdist.plugin", "-n", _cores(), "--dist=worksteal", "-o", "testpaths=tests/gpu"),
         *(f"--ignore=tests/gpu/{name}" for name in LAYERS_WITHOUT_A_CARD),
+        "--maxfail=30",  # after a fault on the card, every later test of that process fails
         *arguments,
     )
     variables = {
@@ -50,11 +57,11 @@ def _benchmark(name: str, arguments: Sequence[str]) -> Job:
 
 
 def core(arguments: Sequence[str]) -> list[Job]:
-    """The default: the doctor, memcheck, the quicker tests and three benchmarks."""
+    """The default: the doctor, memcheck, the quicker tests and the main benchmarks."""
     others = [
         *doctor([]),
         *(sanitizer(["memcheck"]) if shutil.which("compute-sanitizer") else []),
-        *(_benchmark(name, ["--only", name, *arguments]) for name in _CORE_BENCHMARKS),
+        *(_benchmark(name, [*part.split(), *arguments]) for name, part in _CORE_BENCHMARKS.items()),
     ]
     workers = max(_cores() - len(others), 2)
     return [_pytest("tests", ["-m", "not extra", "-n", workers]), *others]

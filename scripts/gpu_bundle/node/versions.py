@@ -12,6 +12,7 @@ from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
+_SHOWN = ("jax", "numba", "numpy", "nvidia-cuda-nvrtc", "pymc", "pytensor", "torch")
 Demand = tuple[str, SpecifierSet]  # the package that has a requirement, and its versions
 
 
@@ -61,5 +62,6 @@ def complaints(found: Mapping[str, str], unmet: Mapping[str, list[Demand]]) -> l
 if __name__ == "__main__":
     manifest = json.loads(Path(sys.argv[1]).read_text())
     found, unmet = survey(manifest["requirements"], sys.path)
-    print("Packages:", ", ".join(f"{name} {version}" for name, version in sorted(found.items())))
+    shown, _ = survey(_SHOWN, sys.path)
+    print("Packages:", ", ".join(f"{name} {shown.get(name, 'missing')}" for name in _SHOWN) + ".")
     sys.exit("\n".join(complaints(found, unmet)) or 0)
