@@ -42,6 +42,7 @@ nav:
       - notebooks/flights.md
       - notebooks/sgld_against_nuts.md
       - notebooks/image_models.md
+      - notebooks/hosted_gpu.md
   - benchmarks.md
   - api.md
   - The project:

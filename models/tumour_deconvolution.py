@@ -87,6 +87,12 @@ def build_model(
     return model
 
 
+def safe_to_jitter(model: pm.Model) -> set[pt.TensorVariable]:
+    """Jittered latents can start with the tissues swapped, which is a mode of its own."""
+    steady = {model[name] for name in ("tumour", "normal", "tumour_means", "normal_means")}
+    return set(model.free_RVs) - steady
+
+
 class Cohort(NamedTuple):
     counts: np.ndarray
     estimate: np.ndarray
@@ -138,9 +144,7 @@ def main(
     cohort = simulate(samples, genes, np.random.default_rng(0))
     model = build_model(*cohort[:3], cohort.tumours if pure_tumours else None, device=device)
     if method == "nuts":
-        # Jittered latents can start with the tissues swapped, which is a mode of its own.
-        steady = {model[name] for name in ("tumour", "normal", "tumour_means", "normal_means")}
-        compiled = nutpie.compile_pymc_model(model, jitter_rvs=set(model.free_RVs) - steady)
+        compiled = nutpie.compile_pymc_model(model, jitter_rvs=safe_to_jitter(model))
         idata = nutpie.sample(compiled, draws=draws, chains=4, seed=0, progress_bar=False)
     else:
         optimizer = pm.adam(learning_rate=0.005)

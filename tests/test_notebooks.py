@@ -8,6 +8,7 @@ from nbclient import NotebookClient
 
 FOLDER = Path(__file__).parent.parent / "notebooks"
 NOTEBOOKS = [
+    "hosted_gpu",
     "rnamix",
     "rnamix_from_single_cells",
     pytest.param("flights", marks=pytest.mark.extra),
