@@ -28,6 +28,7 @@ def on_files(files: Files, config: MkDocsConfig) -> Files:
         files.append(File.generated(config, page, content=text))
     for notebook in sorted(root.glob("notebooks/*.ipynb")):
         text, resources = MarkdownExporter().from_filename(notebook, {"unique_key": notebook.stem})
+        text = text.replace("](../docs/", "](../")
         for name, content in {f"{notebook.stem}.md": text, **resources["outputs"]}.items():
             files.append(File.generated(config, f"notebooks/{name}", content=content))
     return files
