@@ -71,6 +71,7 @@ def command(tmp_path, monkeypatch, capsys):
         (None, None, ["--method", "laplace", "--target-accept", "0.9"], ["is for NUTS"]),
         (None, None, ["--method", "laplace", "--scheduler", "x"], ["no chains", "--scheduler"]),
         (None, None, ["--method", "advi"], ["'advi'", "use laplace"]),
+        (None, None, ["--dtype", "float16"], ["--dtype", "float32"]),
         (None, None, ["--content", "sheet.csv"], ["--content", "--reference"]),
         (None, None, ["--seed", "-1"], ["--seed"]),
         (None, None, ["--device", "tpu"], ["'tpu'", "cuda"]),
