@@ -46,7 +46,7 @@ def assert_same_density(found, expected, centre, tolerance):
         true_first - true_second, abs=tolerance * abs(true_first)
     )
     for name, slope in true_gradient.items():
-        if name in centre:
+        if name in centre and slope.size:
             assert np.abs(gradient[name] - slope).max() <= tolerance * np.abs(slope).max(), name
 
 
