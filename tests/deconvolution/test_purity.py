@@ -304,7 +304,7 @@ def test_refusals_name_the_cause(estimate, tmp_path):
         bo.estimate_purity(TUMOURS, signature=tmp_path / "cut.npz")
 
 
-@pytest.mark.slow
+@pytest.mark.extra
 def test_the_script_makes_the_built_in_signature(shared):
     cohorts = {name: read_cohort(shared / "data" / name) for name in SIGNATURE.trained_on}
     again = train(cohorts)

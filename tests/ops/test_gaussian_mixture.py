@@ -108,7 +108,7 @@ def test_as_a_prior_over_the_latents_of_a_count_mixture():
     assert_allclose(fused, plain)
 
 
-@pytest.mark.slow
+@pytest.mark.extra
 def test_nuts_recovers_a_mixture_with_lkj_factors():
     data = draws_from_truth(400, np.random.default_rng(0))
     with pm.Model(coords={"point": range(400), "axis": ["a", "b"]}):
