@@ -12,7 +12,6 @@ from benchmarks.harness import Contender, best_times, one_core, print_table, rac
 
 import numpy as np
 import pymc as pm
-import pytensor
 from pytensor.tensor import TensorVariable
 from scipy import sparse
 from scipy.special import gammaln
@@ -167,7 +166,7 @@ def _topic_likelihood(counts: sparse.csr_array, topics: int, form: str) -> Conte
             w = (v["weights"][cells.row] * v["profiles"].T[cells.col]).sum(1)
             constant = gammaln(reads + 1).sum() - gammaln(cells.data + 1).sum()
             return (cells.data * pm.math.log(w)).sum() + constant
-        observed = counts if form == "sparse" else pytensor.shared(counts.toarray())
+        observed = counts if form == "sparse" else pm.Data("y", counts.toarray(), model=pm.Model())
         return bo.ops.mixture_logp(observed, **v).sum()
 
     call = compile_graph(Work(data, ("weights", "profiles")), logp)

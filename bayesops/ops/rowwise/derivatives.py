@@ -37,7 +37,8 @@ class _Cotangent(NamedTuple):
 
     def resolved(self, besides: Sequence[tuple[Value, bool]] = ()) -> Value:
         value = self.value
-        for condition, truth in self.conditions:
+        # Nested as in the formula, so that a branch which no row takes needs no test of its own.
+        for condition, truth in reversed(self.conditions):
             if (condition, truth) not in besides:
                 value = condition.select(value, 0) if truth else condition.select(0, value)
         return value
