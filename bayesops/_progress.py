@@ -9,7 +9,7 @@ from typing import Protocol
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
-_SECONDS_TO_ESTIMATE = 1.0  # an earlier estimate would be mostly start-up
+_SECONDS_TO_ESTIMATE = 1.0  # a shorter time gives too rough a pace
 _SECONDS_BETWEEN_LINES = 30.0  # keeps a long run's log short
 
 
@@ -27,6 +27,19 @@ def _in_words(seconds: float) -> str:
     return f"about {round(seconds / 60)} min left"
 
 
+class _Pace:
+    """The speed of work since its first report, before which it may have been compiling."""
+
+    def __init__(self) -> None:
+        self._first: tuple[float, float] | None = None
+
+    def seconds_left(self, done: float, total: float, now: float) -> float | None:
+        self._first = since, done_then = self._first or (now, done)
+        if done <= done_then or now - since < _SECONDS_TO_ESTIMATE:
+            return None
+        return (now - since) * (total - done) / (done - done_then)
+
+
 @dataclass(frozen=True)
 class Reporter:
     visible: bool
@@ -34,7 +47,7 @@ class Reporter:
     @contextmanager
     def task(self, description: str, total: float | None = None) -> Iterator[Advance]:
         console = Console(stderr=True, quiet=not self.visible)  # rich 13 ends even a hidden bar
-        start, next_line = time.monotonic(), 0.0
+        start, next_line, pace = time.monotonic(), 0.0, _Pace()
         is_log = not (console.is_terminal or console.is_jupyter)
         columns = TextColumn(f"{description:<30}"), BarColumn(20), TimeElapsedColumn()
         with Progress(
@@ -48,9 +61,10 @@ class Reporter:
                 bar.update(task, completed=done, total=total)
                 if stage:
                     bar.update(task, left=stage)
-                if not total or not 0 < done < total or elapsed < _SECONDS_TO_ESTIMATE:
+                if not total or not 0 < done < total:
                     return
-                left = elapsed * (total - done) / done
+                if (left := pace.seconds_left(done, total, elapsed)) is None:
+                    return
                 bar.update(task, left=_in_words(left))
                 # A log file cannot show a moving bar, so long steps leave lines there.
                 if self.visible and is_log and elapsed >= next_line and left > 5:
