@@ -158,6 +158,9 @@ def simulated() -> Rows:
         )
         hits.append(covered(fit(cohort.counts, cohort.samples), cohort.truth))
     yield from coverage("8 simulated cohorts", hits)
+    small = [simulate_cohort(mixtures=8, seed=seed) for seed in range(60)]
+    hits = [covered(fit(cohort.counts, cohort.samples), cohort.truth) for cohort in small]
+    yield from coverage("60 cohorts like the demo's", hits)
 
 
 def simulated_tumours() -> Rows:
